@@ -1,0 +1,51 @@
+"""Gradients of Keras models: aggregate, per-example, intermediate and input."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gradscope.errors import GradscopeError
+from gradscope.version import __version__
+
+if TYPE_CHECKING:
+    from gradscope.analysis.aggregate import aggregate
+    from gradscope.analysis.inputs import input_gradients
+    from gradscope.analysis.intermediate import intermediate
+    from gradscope.analysis.per_example import per_example
+    from gradscope.analysis.shapes import shapes
+    from gradscope.engine.scope import Scope
+    from gradscope.store import Result, open
+
+# Loaded on first use, because importing TensorFlow takes seconds.
+_HOMES = {
+    "Result": "store",
+    "Scope": "engine.scope",
+    "aggregate": "analysis.aggregate",
+    "input_gradients": "analysis.inputs",
+    "intermediate": "analysis.intermediate",
+    "open": "store",
+    "per_example": "analysis.per_example",
+    "shapes": "analysis.shapes",
+}
+
+__all__ = [
+    "GradscopeError",
+    "Result",
+    "Scope",
+    "__version__",
+    "aggregate",
+    "input_gradients",
+    "intermediate",
+    "open",
+    "per_example",
+    "shapes",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradscope' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"gradscope.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""The commands: parse, call the function of the same name, print."""

@@ -1,0 +1,1 @@
+"""Reading, slicing and checking data."""

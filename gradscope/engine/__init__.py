@@ -1,0 +1,1 @@
+"""One forward pass and one tape, read at different places."""

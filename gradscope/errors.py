@@ -1,0 +1,28 @@
+"""The one error that users meet, and the wording that its messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class GradscopeError(Exception):
+    """The call, a file or the disk is at fault. The message names the cause and the fix."""
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Join names for a message, cutting a long list short."""
+    items = [str(name) for name in names]
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def nearest(word: str, names: Iterable[str]) -> str:
+    """List the names most like a mistyped word."""
+    return listing(difflib.get_close_matches(word, list(names), n=5, cutoff=0))
+
+
+def missing_extra(purpose: str, package: str, extra: str) -> GradscopeError:
+    """The error for an optional package that is not installed."""
+    return GradscopeError(
+        f"{purpose} needs the package {package}, which is not installed.\n"
+        f"Install it with: pip install {package}   (or, in a checkout: pip install '.[{extra}]')"
+    )

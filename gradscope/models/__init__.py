@@ -1,0 +1,1 @@
+"""Opening and naming models. The only code that touches Keras's private parts."""
