@@ -1,0 +1,59 @@
+"""Importing TensorFlow: on the right Keras backend and, for the command line, without its noise."""
+
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from gradscope.errors import GradscopeError
+
+_NOISY_MODULES = r"(keras|keras_hub|tf_keras|tensorflow|google\.protobuf)(\.|$)"
+
+
+def import_tensorflow(quiet: bool = False) -> Any:
+    """Import TensorFlow and Keras, and return the `tensorflow` module.
+
+    `quiet` is for processes that gradscope owns: it silences both libraries for good, unless
+    GRADSCOPE_DEBUG=1, and takes GPU memory only as needed.
+    """
+    silent = quiet and os.environ.get("GRADSCOPE_DEBUG") != "1"
+    if "keras" not in sys.modules:
+        os.environ["KERAS_BACKEND"] = "tensorflow"  # outranks keras.json
+    if silent:
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    with _without_stderr() if silent else contextlib.nullcontext():
+        import tensorflow as tf
+
+        if quiet:
+            for gpu in tf.config.list_physical_devices("GPU"):
+                with contextlib.suppress(RuntimeError, ValueError):  # already set up
+                    tf.config.experimental.set_memory_growth(gpu, True)
+        import keras
+    if silent:
+        for name in ("tensorflow", "absl"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        warnings.filterwarnings("ignore", module=_NOISY_MODULES)
+    if keras.backend.backend() != "tensorflow":
+        raise GradscopeError(
+            f"Keras is already running on {keras.backend.backend()}, but gradscope needs its "
+            "TensorFlow backend.\nSet KERAS_BACKEND=tensorflow before Keras is first imported."
+        )
+    return tf
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Drop what native code writes to stderr before it has read its log level."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as sink:
+            os.dup2(sink.fileno(), 2)
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(saved, 2)
+        os.close(saved)
