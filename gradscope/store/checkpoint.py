@@ -1,0 +1,78 @@
+"""The record of how far an unfinished run has come."""
+
+import json
+import os
+import platform
+import time
+import zipfile
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradscope.errors import GradscopeError
+from gradscope.store.layout import Key
+from gradscope.store.target import Partial
+
+
+@dataclass
+class Checkpoint:
+    header: dict[str, Any]
+    state: dict[Key, np.ndarray]
+    # Whether the rows were forced to the disk. If not, they last only until the machine restarts.
+    synced: bool
+
+    def save(self, partial: Partial) -> None:
+        own = {"keys": list(self.state), "synced": self.synced, "boot": _boot()}
+        header = np.frombuffer(json.dumps([self.header, own]).encode(), np.uint8)
+        with partial.next_checkpoint.open("wb") as file:
+            np.savez(file, *self.state.values(), header=header)
+            if self.synced:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial.next_checkpoint, partial.checkpoint)
+
+
+def load(partial: Partial) -> Checkpoint | None:
+    """The last checkpoint, if there is one that can be trusted."""
+    try:
+        with partial.checkpoint.open("rb") as stream, np.load(stream) as file:
+            header, own = json.loads(file["header"].tobytes())
+            state = {tuple(key): file[f"arr_{i}"] for i, key in enumerate(own["keys"])}
+    except (FileNotFoundError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+        return None
+    (host, started), (old_host, old_started) = _boot(), own["boot"]
+    same_boot = host == old_host and abs(started - old_started) < 2
+    return Checkpoint(header, state, own["synced"]) if own["synced"] or same_boot else None
+
+
+def _boot() -> tuple[str, float]:
+    return platform.node(), time.time() - time.monotonic()
+
+
+def check_identity(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Refuse to join the rows of two different runs."""
+    changes = []
+    for name in _differing(old, new):
+        was, now = old.get(name), new.get(name)
+        if name == "options" and isinstance(was, dict) and isinstance(now, dict):
+            changes += [
+                f"--{option.replace('_', '-')} has changed from {_shown(was.get(option))} "
+                f"to {_shown(now.get(option))}"
+                for option in _differing(was, now)
+            ]
+        else:
+            changes.append(f"the {name} has changed")
+    if changes:
+        raise GradscopeError(
+            f"cannot resume: {'; '.join(changes)}.\n"
+            "Repeat the interrupted command as it was, or leave out --resume to start afresh."
+        )
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [name for name in old | new if old.get(name) != new.get(name)]
+
+
+def _shown(value: Any) -> str:
+    return "its default" if value is None else json.dumps(value, ensure_ascii=False)
