@@ -1,0 +1,51 @@
+"""Warnings about data and losses that are legal but probably a mistake."""
+
+import numpy as np
+
+from gradscope.data.arrays import is_float, is_text
+from gradscope.data.log import Place
+from gradscope.data.spec import Input, Output
+
+
+def pixel_warning(spec: Input, values: np.ndarray) -> str | None:
+    """Warn when rows, as the model gets them, look like images with pixels in 0-255."""
+    values = np.asarray(values)
+    if spec.rescales or spec.vocabulary is not None or is_text(values.dtype) or not values.size:
+        return None
+    low, high = float(values.min()), float(values.max())
+    if not (low >= 0 and 32 < high <= 255):
+        return None
+    # Counts and measurements can lie in this range too, so a flat row must look the part.
+    whole = bool((values == np.round(values)).all())
+    picture = values.ndim >= 4 or (whole and values[0].size >= 64 and high >= 250)
+    if not picture:
+        return None
+    return (
+        f"input '{spec.name}' looks like unscaled pixels ({low:g} to {high:g}), and the model "
+        "does not rescale it. If it was trained on values in 0-1, add --scale 1/255."
+    )
+
+
+def logits_warning(output: Output) -> str | None:
+    """Warn when the loss's `from_logits` contradicts the output's last activation."""
+    if output.from_logits and output.activation:
+        return (
+            f"the loss has from_logits=True, but output '{output.name}' ends in "
+            f"{output.activation}, so it holds probabilities. Use from_logits=False, "
+            "or remove the activation."
+        )
+    if output.from_logits is False and not output.activation:
+        return (
+            f"the loss has from_logits=False, but output '{output.name}' does not end in softmax "
+            "or sigmoid. If it holds logits, add --from-logits."
+        )
+    return None
+
+
+def warn_non_finite(values: np.ndarray, place: Place) -> None:
+    if is_float(values.dtype) and not (finite := np.isfinite(values)).all():
+        place.log.warn(
+            f"{place.label} holds non-finite values (NaN or infinity), first seen in row "
+            f"{place.first(~finite)}. Gradients that depend on them will not be finite.",
+            topic=f"non-finite {place.label}",
+        )

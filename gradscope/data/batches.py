@@ -1,0 +1,188 @@
+"""Checked batches: from chosen rows of a source, or from arrays in hand."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradscope.data.advice import logits_warning, pixel_warning, warn_non_finite
+from gradscope.data.arrays import BLOCK_BYTES, Field, is_text
+from gradscope.data.classes import with_classes
+from gradscope.data.inputs import adapt_input, takes_scale
+from gradscope.data.labels import adapt_labels, adapt_weights
+from gradscope.data.limits import MIB
+from gradscope.data.live import to_selection
+from gradscope.data.log import Log, Place
+from gradscope.data.matching import count_rows, match
+from gradscope.data.spec import Batch, Input, Output, Signature
+from gradscope.errors import GradscopeError
+
+# Labels, weights and ids up to this size are checked before the run starts.
+CHECKED_BYTES = 256 * MIB
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Report a failing disk, or a lack of memory, as the user's to fix."""
+    try:
+        yield
+    except OSError as error:
+        raise GradscopeError(f"cannot read {name}: {error.strerror or error}.") from error
+    except MemoryError as error:
+        raise GradscopeError(
+            f"there is not enough memory to read {name}. Try a smaller --batch-size or --slice."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A field, with the function that adapts its rows to one input or output."""
+
+    field: Field
+    adapt: Callable[..., np.ndarray]
+
+    def check(self, rows: np.ndarray, values: np.ndarray, log: Log, scan: bool) -> np.ndarray:
+        place = Place(self.field.label, rows, log, self.field.hint)
+        values = self.adapt(values, place=place)
+        if scan:
+            warn_non_finite(values, place)
+        return values
+
+    def read(self, rows: np.ndarray, log: Log, scan: bool = True) -> np.ndarray:
+        return self.check(rows, self.field.array.take(rows), log, scan)
+
+
+def input_feeds(
+    fields: Sequence[Field], inputs: Sequence[Input], scale: float | None
+) -> list[Feed]:
+    feeds = []
+    for field, spec in zip(fields, inputs, strict=True):
+        scaled = scale is not None and takes_scale(spec, field.array.dtype, len(inputs) == 1)
+        feeds.append(Feed(field, partial(adapt_input, spec=spec, scale=scale if scaled else None)))
+    return feeds
+
+
+def _output_feeds(
+    fields: Sequence[Field | None], signature: Signature, adapt: Callable[..., np.ndarray]
+) -> list[Feed | None]:
+    double = any(spec.dtype == "float64" for spec in signature.inputs)
+    real = np.dtype(np.float64 if double else np.float32)
+    return [
+        Feed(field, partial(adapt, spec=spec, real=real)) if field else None
+        for field, spec in zip(fields, signature.outputs, strict=True)
+    ]
+
+
+def _batch(
+    rows: np.ndarray, roles: Sequence[Sequence[Feed | None]], log: Log, scan: bool = True
+) -> Batch:
+    x, y, weights = (
+        tuple(feed.read(rows, log, scan) if feed else None for feed in feeds) for feeds in roles
+    )
+    return Batch(rows, x, y, weights)
+
+
+def check_batch(signature: Signature, x: Any, y: Any = None, sample_weight: Any = None) -> Batch:
+    """Adapt or refuse one batch of arrays or eager tensors, copying nothing that is right."""
+    inputs, labels, weights = match(to_selection(x, y, sample_weight), signature)
+    rows = np.arange(count_rows([field for field in (*inputs, *labels, *weights) if field]))
+    roles = (
+        input_feeds(inputs, signature.inputs, None),
+        _output_feeds(labels, signature, adapt_labels),
+        _output_feeds(weights, signature, adapt_weights),
+    )
+    return _batch(rows, roles, Log(), scan=False)
+
+
+class Data:
+    """The chosen rows of a source, bound to a model's inputs and outputs."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        fields: tuple[list[Field], list[Field | None], list[Field | None]],
+        index: np.ndarray,
+        log: Log,
+        *,
+        scale: float | None,
+        files: Sequence[Path],
+        feature_names: tuple[str, ...] | None,
+        close: Callable[[], None],
+    ) -> None:
+        x, y, weights = fields
+        y = [
+            with_classes(field, spec, log) if field else None
+            for field, spec in zip(y, signature.outputs, strict=True)
+        ]
+        self.index, self.files, self.feature_names = index, tuple(files), feature_names
+        self.class_names = next((field.classes for field in y if field and field.classes), None)
+        self.notes, self.warnings, self.close = log.notes, log.warnings, close
+        self._log, self._scale = log, scale
+        self._x = input_feeds(x, signature.inputs, scale)
+        self._y = _output_feeds(y, signature, adapt_labels)
+        self._weights = _output_feeds(weights, signature, adapt_weights)
+        self._check_inputs(signature.inputs)
+        self._check_outputs(signature.outputs)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def read(self, start: int, stop: int) -> Batch:
+        """The chosen rows at positions start to stop."""
+        rows = self.index[start:stop]
+        if not len(rows):
+            raise ValueError(f"positions {start}:{stop} hold none of the {len(self)} rows")
+        with reading("the data"):
+            return _batch(rows, (self._x, self._y, self._weights), self._log)
+
+    def fingerprint(self) -> str:
+        """A hash of the rows chosen, the files' sizes and times, and some or all values."""
+        digest = hashlib.sha256(repr(self._scale).encode())
+        digest.update(self.index.data)
+        with reading("the data"):
+            for path in self.files:
+                if path.is_file():  # a folder's time changes when a result is written into it
+                    status = path.stat()
+                    digest.update(f"{status.st_size} {status.st_mtime_ns};".encode())
+            for feed in filter(None, (*self._x, *self._y, *self._weights)):
+                array = feed.field.array
+                digest.update(f"{array.shape} {array.dtype};".encode())
+                # Live data has no time to go by, so all of it counts.
+                for _, values in array.blocks(self.index[:16] if self.files else self.index):
+                    text = is_text(values.dtype)
+                    digest.update(repr(values.tolist()).encode() if text else values.tobytes())
+        return digest.hexdigest()
+
+    def _check_all(self, feed: Feed) -> None:
+        array = feed.field.array
+        cheap = len(self) * array.row_bytes <= CHECKED_BYTES
+        for rows, values in array.blocks(self.index if cheap else self.index[:1]):
+            feed.check(rows, values, self._log, scan=True)
+
+    def _check_inputs(self, inputs: Sequence[Input]) -> None:
+        for feed, spec in zip(self._x, inputs, strict=True):
+            array = feed.field.array
+            count = min(32, math.ceil(BLOCK_BYTES / max(1, array.row_bytes)))
+            self._log.warn(pixel_warning(spec, feed.read(self.index[:count], self._log)))
+            if spec.vocabulary is not None:
+                self._check_all(feed)
+            if getattr(array, "fortran", False):
+                self._log.note(f"{feed.field.label}: stored in Fortran order, read by rows")
+        if self._scale is not None and not any(
+            takes_scale(spec, feed.field.array.dtype, len(inputs) == 1)
+            for feed, spec in zip(self._x, inputs, strict=True)
+        ):
+            self._log.warn("--scale is not applied: the model's inputs are ids or text.")
+
+    def _check_outputs(self, outputs: Sequence[Output]) -> None:
+        for feed in filter(None, (*self._y, *self._weights)):
+            self._check_all(feed)
+        for feed, spec in zip(self._y, outputs, strict=True):
+            if feed:
+                self._log.warn(logits_warning(spec))

@@ -1,0 +1,80 @@
+"""Labels given as class names, turned into what the loss takes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gradscope.data import limits
+from gradscope.data.arrays import Array, Field, as_text, is_text
+from gradscope.data.inputs import fitted, require_whole
+from gradscope.data.log import Log, Place
+from gradscope.data.spec import Output
+from gradscope.errors import GradscopeError, listing
+
+
+class Numbered(Array):
+    """Text labels as their positions among the sorted names."""
+
+    def __init__(self, field: Field) -> None:
+        self.texts, self.shape, self.dtype = field.array, field.array.shape, np.dtype(np.int32)
+        seen: set[str | bytes] = set()
+        # Every row counts, so that a class keeps its number whatever the slice.
+        for _, values in self.texts.blocks(range(self.shape[0])):
+            seen.update(values.ravel().tolist())
+            if len(seen) > limits.CLASSES:
+                raise GradscopeError(
+                    f"{field.label} holds over {limits.CLASSES:,} different texts, the limit for "
+                    "class names. Choose the labels with --y."
+                )
+        self.names = tuple(sorted({as_text(name) for name in seen}))
+        numbers = {name: number for number, name in enumerate(self.names)}
+        self.numbers = {text: numbers[as_text(text)] for text in seen}
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        texts = self.texts.take(rows)
+        numbers = [self.numbers[text] for text in texts.ravel().tolist()]
+        return np.array(numbers, self.dtype).reshape(texts.shape)
+
+
+class OneHot(Array):
+    """One class number a row, as a one-hot row."""
+
+    def __init__(self, field: Field, classes: int) -> None:
+        self.field = field
+        self.shape, self.dtype = (field.array.shape[0], classes), np.dtype(np.float32)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        numbers, classes = self.field.array.take(rows).reshape(-1, 1), self.shape[1]
+        rule = f"but labels must be whole class numbers from 0 to {classes - 1}."
+        require_whole(numbers, 0, classes - 1, Place(self.field.label, rows, Log()), rule)
+        return (numbers == np.arange(classes)).astype(self.dtype)
+
+
+def with_classes(field: Field, spec: Output, log: Log) -> Field:
+    """Number text labels, and make one-hot rows where the source could not hold them."""
+    if is_text(field.array.dtype) and (field.flat or spec.loss != "other"):
+        numbered = Numbered(field)
+        field = replace(field, array=numbered, classes=numbered.names)
+    width = spec.shape[-1] if spec.shape else 1
+    if field.classes:
+        numbering = listing(f"{name!r} = {number}" for number, name in enumerate(field.classes))
+        log.note(f"{field.label}: classes are numbered in sorted order: {numbering}")
+        if width and spec.loss != "other":
+            _check_count(field, field.classes, max(width, 2), log)
+    single = fitted(field.array.shape[1:], ()) is not None and len(spec.shape) == 1
+    wants_rows = bool(field.classes) or (field.flat and spec.loss == "categorical")
+    if single and wants_rows and width and width > 1 and spec.loss not in ("sparse", "other"):
+        log.note(f"{field.label}: class numbers are read as one-hot rows")
+        return replace(field, array=OneHot(field, width))
+    return field
+
+
+def _check_count(field: Field, names: tuple[str, ...], expected: int, log: Log) -> None:
+    counts = f"{field.label} names {len(names)} classes, but the model has {expected}"
+    if len(names) > expected:
+        raise GradscopeError(
+            f"{counts}: {listing(map(repr, names))}.\n"
+            "Look for a misspelt name, or give class numbers as labels."
+        )
+    if len(names) < expected:
+        log.warn(f"{counts}, so their numbers may not be the model's. Give class numbers instead.")

@@ -1,0 +1,83 @@
+"""The file formats, known by content. Adding one is a module here and its name in FORMATS."""
+
+import os
+import stat
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+from gradscope.data.contents import Contents
+from gradscope.data.formats import hdf5, npy, npz
+from gradscope.data.npyfile import unreadable
+from gradscope.data.options import DataOptions
+from gradscope.errors import GradscopeError
+
+HEAD_BYTES = 64 * 1024
+
+# First bytes of what people mistake for data, with what to call it.
+FOREIGN = {
+    b"\x80": "a Python pickle, which is never opened because it can run code",
+    b"\x1f\x8b": "compressed with gzip: unpack it first",
+    b"PAR1": "a Parquet file",
+    b"ARROW1": "an Arrow file",
+    b"MATLAB": "a MATLAB file from before version 7.3",
+    b"\xd0\xcf\x11\xe0": "an Excel or Office file",
+    b"SQLite format": "an SQLite database",
+    b"%PDF": "a PDF document",
+    b"\x89PNG": "one image: give a folder of images",
+    b"\xff\xd8\xff": "one image: give a folder of images",
+    b"version https://git-lfs": "a Git LFS pointer: fetch the real file with git lfs pull",
+}
+
+
+class Format(Protocol):
+    """What a format's module defines. `head` is a file's first bytes, or None for a folder."""
+
+    def claims(self, path: Path, head: bytes | None) -> bool:
+        """Whether the path is of this format, sound or not."""
+
+    def holds_data(self, path: Path) -> bool:
+        """Whether a claimed path is worth offering as DATA. Quick; it may raise."""
+
+    def read(self, path: Path, options: DataOptions, resources: ExitStack) -> Contents:
+        """Open it, leaving whatever must be closed with `resources`."""
+
+
+FORMATS: tuple[Format, ...] = (npy, npz, hdf5)
+
+
+def _format_of(path: Path) -> Format:
+    mode, head = path.stat().st_mode, None
+    if stat.S_ISREG(mode):
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+    elif not stat.S_ISDIR(mode):
+        raise GradscopeError(f"{path} is a pipe or a device. Save the data to a file first.")
+    if head == b"":
+        raise GradscopeError(f"{path} is empty (0 bytes). Copy or save it again.")
+    what = next((name for magic, name in FOREIGN.items() if head and head.startswith(magic)), None)
+    for candidate in FORMATS:
+        # A MATLAB 7.3 file is HDF5 behind a header of its own.
+        if (what is None or candidate is hdf5) and candidate.claims(path, head):
+            return candidate
+    raise GradscopeError(
+        f"{path} is {what or 'not a data file of any known format'}.\n"
+        "Data can be .npz, .npy, HDF5, CSV, TSV or a folder of images."
+    )
+
+
+def open_file(path: Path, options: DataOptions, resources: ExitStack) -> Contents:
+    try:
+        contents = _format_of(path).read(path, options, resources)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    contents.files.insert(0, path)
+    return contents
+
+
+def is_data(path: str | os.PathLike[str]) -> bool:
+    """Whether a file or folder looks like data, and not a model, a result, code or prose."""
+    try:
+        return _format_of(Path(path)).holds_data(Path(path))
+    except Exception:  # whatever cannot be read is not a candidate
+        return False

@@ -1,0 +1,99 @@
+"""Adapt labels and sample weights to one output's loss, or refuse them."""
+
+import numpy as np
+
+from gradscope.data.arrays import is_text
+from gradscope.data.inputs import cast, fitted, matches, require_numbers, require_whole, reshaped
+from gradscope.data.log import Place
+from gradscope.data.spec import Output
+
+INT32 = np.dtype(np.int32)
+# Soft labels that were rounded, or kept in half precision, miss by about this much.
+ROUNDING = 1e-2
+
+
+def adapt_labels(values: np.ndarray, spec: Output, real: np.dtype, place: Place) -> np.ndarray:
+    """Labels in the shape and dtype that the loss takes. `real` is the model's float type."""
+    if spec.loss == "other":
+        if is_text(values.dtype):
+            return values.astype(object, copy=False)
+        require_numbers(values, place, "the loss")
+        return cast(values, values.dtype.newbyteorder("="), place)
+    require_numbers(values, place, "the loss")
+    wanted = spec.shape[:-1] if spec.loss == "sparse" else spec.shape
+    shape = fitted(values.shape[1:], wanted)
+    if shape is None:
+        raise place.wrong_shape(_mismatch(values.shape[1:], wanted, spec, place))
+    values = reshaped(values, shape, place)
+    if spec.loss == "sparse":
+        _check_classes(values, spec, place)
+        return cast(values, INT32, place)
+    if spec.loss in ("binary", "categorical"):
+        rule = f"but labels for a {spec.loss} loss must lie between 0 and 1."
+        outside = (values < -1e-6) | (values > 1 + 1e-6)
+        place.refuse(outside & np.isfinite(values), values, rule)
+    if spec.loss == "categorical" and values.ndim > 1:
+        _check_one_hot(values, place)
+    return cast(values, real, place)
+
+
+def _mismatch(
+    shape: tuple[int, ...], wanted: tuple[int | None, ...], spec: Output, place: Place
+) -> str:
+    message = (
+        f"the loss of output '{spec.name}' needs labels of shape {wanted} for each row, "
+        f"but {place.label} has {shape}."
+    )
+    if spec.loss == "sparse" and matches(shape, spec.shape):
+        return f"{message}\nIf they are one-hot, use --loss categorical_crossentropy."
+    if fitted(shape, spec.shape[:-1]) is None:
+        return message
+    if spec.loss == "categorical":
+        return f"{message}\nIf they are class numbers, use --loss sparse_categorical_crossentropy."
+    return f"{message}\nOne label would be broadcast over the whole output: give one for each unit."
+
+
+def _check_classes(values: np.ndarray, spec: Output, place: Place) -> None:
+    classes = spec.shape[-1] if spec.shape else None
+    last = (classes or 2**31) - 1
+    if spec.ignore_class is not None:
+        values = np.where(values == spec.ignore_class, 0, values)
+    rule = f"but labels for output '{spec.name}' must be whole class numbers from 0 to {last}."
+    require_whole(values, 0, last, place, rule)
+
+
+def _check_one_hot(values: np.ndarray, place: Place) -> None:
+    sums = values.sum(axis=-1, dtype=np.float64).reshape(len(values), -1)
+    # Single steps of a sequence may be all zero: that is how padding is written.
+    empty = (sums == 0).all(axis=1)
+    rule = "in every class, so it has no label.\nA one-hot row needs one 1: fix or drop the row."
+    place.refuse(empty, sums[:, 0], rule)
+    odd = (np.abs(sums - 1) > ROUNDING) & (sums != 0)
+    if odd.any():
+        place.log.warn(
+            f"row {place.first(odd)} of {place.label} does not sum to 1, as labels for a "
+            "categorical loss should. For several classes a row, the loss is binary_crossentropy.",
+            topic=f"sum {place.label}",
+        )
+
+
+def adapt_weights(values: np.ndarray, spec: Output, real: np.dtype, place: Place) -> np.ndarray:
+    """One weight a row, or one for each step or position of the output."""
+    require_numbers(values, place, "a sample weight")
+    shape = values.shape[1:]
+    if shape[-1:] == (1,):
+        shape = shape[:-1]
+    steps = spec.shape[:-1]
+    if shape and not matches(shape, steps[: len(shape)]) and spec.loss != "other":
+        either = f", or {steps} for each row" if steps else ""
+        raise place.wrong_shape(
+            f"sample weights for output '{spec.name}' must be one number a row{either}, "
+            f"but {place.label} has rows of shape {values.shape[1:]}."
+        )
+    if (negative := values < 0).any():
+        place.log.warn(
+            f"{place.label} holds negative sample weights, first seen in row "
+            f"{place.first(negative)}. They reverse those rows' gradients.",
+            topic=f"negative {place.label}",
+        )
+    return cast(reshaped(values, shape, place), real, place)

@@ -1,0 +1,146 @@
+"""Data passed from Python: arrays, tensors and frames, alone or in tuples, lists and dicts."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from gradscope.data import keys
+from gradscope.data.arrays import Array, Field, Group, MemoryArray
+from gradscope.data.contents import NOT_INPUTS, Contents, Inputs
+from gradscope.data.log import Log
+from gradscope.data.matching import Selection
+from gradscope.data.options import DataOptions
+from gradscope.data.spec import Output
+from gradscope.errors import GradscopeError
+
+ROLES = ("x", "y", "sample_weight")
+
+
+def to_numpy(value: Any, label: str) -> np.ndarray:
+    """A plain array of numbers or of text, sharing memory where it can."""
+    if type(value).__name__ in ("RaggedTensor", "SparseTensor") or hasattr(value, "toarray"):
+        raise GradscopeError(f"{label} is ragged or sparse. Pass a dense, padded array.")
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise GradscopeError(f"{label} has masked values. Fill them, or drop their rows.")
+    try:
+        values = np.asarray(value)
+    except NotImplementedError as error:
+        raise GradscopeError(
+            f"{label} is a symbolic tensor. Call gradscope outside tf.function, with real values."
+        ) from error
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise GradscopeError(
+            f"{label} is not a regular array ({error}).\nPad its rows to one length."
+        ) from error
+    if values.dtype != object:
+        return values
+    if not values.ndim and not isinstance(value, str | bytes):
+        raise GradscopeError(
+            f"{label} is a {type(value).__name__}, not an array.\nPass arrays, tensors, a "
+            "tf.data.Dataset, a keras.utils.PyDataset or the path of a data file."
+        )
+    odd = next((i for i, item in enumerate(values.flat) if not isinstance(item, str | bytes)), None)
+    if odd is None:
+        return values
+    # A frame that mixes booleans and numbers becomes objects, through no fault of the user.
+    if hasattr(value, "columns") and all(dtype.kind in "biuf" for dtype in value.dtypes):
+        return value.to_numpy(np.float64, na_value=np.nan)
+    raise GradscopeError(
+        f"{label} is an array of Python objects: row {np.unravel_index(odd, values.shape)[0]} holds "
+        f"a {type(values.flat[odd]).__name__}.\nPass numbers, with rows padded to one length, "
+        "or text alone."
+    )
+
+
+def to_array(value: Any, label: str) -> Array:
+    if isinstance(value, Array):
+        return value
+    # An h5py dataset may be larger than memory, so it is read by rows.
+    if type(value).__module__.startswith("h5py") and hasattr(value, "dtype"):
+        return MemoryArray(value)
+    return MemoryArray(to_numpy(value, label))
+
+
+def is_several(value: Any) -> bool:
+    """A list of arrays is several inputs; a list of numbers, texts or lists is one array."""
+    return isinstance(value, list | tuple) and any(
+        getattr(item, "shape", ()) != () for item in value[:1] + value[-1:]
+    )
+
+
+def to_group(value: Any, label: str) -> Group:
+    def field(item: Any, name: str) -> Field:
+        return Field(name, to_array(item, name))
+
+    if isinstance(value, Mapping):
+        present = {str(key): item for key, item in value.items() if item is not None}
+        return {key: field(item, f"{label}[{key!r}]") for key, item in present.items()}
+    if is_several(value):
+        return [field(item, f"{label}[{i}]") for i, item in enumerate(value) if item is not None]
+    return field(value, label)
+
+
+def to_selection(x: Any, y: Any = None, sample_weight: Any = None) -> Selection:
+    return Selection(
+        to_group(x, "x"),
+        None if y is None else to_group(y, "y"),
+        None if sample_weight is None else to_group(sample_weight, "sample_weight"),
+    )
+
+
+class Arranged(Contents):
+    """x alone, or a tuple of up to x, y and sample_weight."""
+
+    def __init__(self, data: Any, options: DataOptions, resources: ExitStack) -> None:
+        super().__init__("the data", options, resources)
+        parts = data if isinstance(data, tuple) else (data,)
+        if not 1 <= len(parts) <= len(ROLES):
+            raise GradscopeError(
+                f"the data is a tuple of {len(parts)} items, not (x,), (x, y) or "
+                "(x, y, sample_weight).\nPut several inputs in a list or a dict: ([a, b], y)."
+            )
+        if options.x or options.y or options.sample_weight or options.split:
+            raise GradscopeError(
+                "x=, y=, sample_weight= and split= choose among named arrays, and this data has "
+                "none.\nPass a dict or a file, or leave them out and pass (x, y, sample_weight)."
+            )
+        self.selection = to_selection(*parts)
+
+    def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
+        return self.selection
+
+
+class Keyed(Contents):
+    """A dict: keyed like an .npz, or else the inputs of a model that takes a dict."""
+
+    def __init__(self, data: Mapping[Any, Any], options: DataOptions, resources: ExitStack) -> None:
+        super().__init__("the data", options, resources)
+        for key, value in data.items():
+            if isinstance(value, Mapping):
+                self.arrays |= {f"{key}/{k}": to_array(v, f"'{key}/{k}'") for k, v in value.items()}
+            elif is_several(value):
+                self.arrays |= {f"{key}_{i}": to_array(v, f"'{key}'") for i, v in enumerate(value)}
+            elif value is not None:
+                self.arrays[str(key)] = to_array(value, f"'{key}'")
+        if not self.arrays:
+            raise GradscopeError("the data is an empty dict.")
+
+    def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
+        if inputs is None and not self.options.x and not self.options.split:
+            taken = (*self.options.y, self.options.sample_weight)
+            rest = [k for k in self.arrays if k not in taken and not keys.has_role(k, NOT_INPUTS)]
+            labelled = len(rest) < len(self.arrays)
+            usual = ("x", "arr_0", *(keys.INPUTS if labelled and len(rest) == 1 else ()))
+            if rest and not any(
+                keys.has_role(key, usual) or keys.qualifier(key) in keys.SPLIT_NAMES for key in rest
+            ):
+                return Selection({key.removeprefix("x/"): self.field(key) for key in rest})
+        return super().select(inputs, outputs, log)
+
+
+def open_live(data: Any, options: DataOptions, resources: ExitStack) -> Contents:
+    if isinstance(data, Mapping):
+        return Keyed(data, options, resources)
+    return Arranged(data, options, resources)

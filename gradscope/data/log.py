@@ -1,0 +1,52 @@
+"""What is said about the data: notes, warnings, and where a refused value lies."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradscope.errors import GradscopeError
+
+
+@dataclass
+class Log:
+    """Choices and adaptations (notes) and doubts (warnings), each said once."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    topics: set[str] = field(default_factory=set)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def warn(self, text: str | None, topic: str | None = None) -> None:
+        """Warnings that share a topic are one warning, though they name different rows."""
+        if text and (topic or text) not in self.topics:
+            self.topics.add(topic or text)
+            self.warnings.append(text)
+
+    def copy(self) -> "Log":
+        return Log(list(self.notes), list(self.warnings), set(self.topics))
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where some rows came from."""
+
+    label: str  # such as "'x' in data.npz"
+    index: np.ndarray  # their row numbers
+    log: Log
+    hint: str = ""  # a line that ends an error about their shape
+
+    def first(self, bad: np.ndarray) -> int:
+        """The number of the first row with a marked value."""
+        return int(self.index[np.unravel_index(bad.argmax(), bad.shape)[0]])
+
+    def refuse(self, bad: np.ndarray, values: np.ndarray, problem: str) -> None:
+        """Raise for the first marked value, if there is one."""
+        if bad.any():
+            value = values.flat[bad.argmax()]
+            raise GradscopeError(f"row {self.first(bad)} of {self.label} holds {value}, {problem}")
+
+    def wrong_shape(self, message: str) -> GradscopeError:
+        return GradscopeError(f"{message}\n{self.hint}".rstrip())

@@ -1,0 +1,168 @@
+"""NumPy's array format, read by rows from a file or from a member of an archive."""
+
+import io
+import itertools
+import math
+import os
+import threading
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Protocol
+
+import numpy as np
+from numpy.lib import format as npy
+
+from gradscope.data import limits
+from gradscope.data.arrays import BLOCK_BYTES, GAP_BYTES, SpanArray
+from gradscope.errors import GradscopeError
+
+MAGIC = b"\x93NUMPY"
+
+
+def damaged(name: str, detail: object) -> GradscopeError:
+    return GradscopeError(f"{name} is truncated or damaged: {detail}.\nCopy or save it again.")
+
+
+def unreadable(path: Path, error: OSError) -> GradscopeError:
+    if isinstance(error, FileNotFoundError):
+        return GradscopeError(f"the data file {path} does not exist. Check the path.")
+    return GradscopeError(f"cannot read {path}: {error.strerror or error}.")
+
+
+class Bytes(Protocol):
+    """A run of bytes with random access, safe to share between threads."""
+
+    size: int
+
+    def read(self, offset: int, count: int) -> np.ndarray:
+        """Exactly `count` bytes, or an error."""
+
+    def seekable(self) -> "Bytes":
+        """The same bytes, in a form where jumping about is cheap."""
+
+
+class FileBytes:
+    """Part of an open file. It is read, not mapped: mapped pages would count as memory in use."""
+
+    _lock = threading.Lock()  # members of an archive share one file position
+
+    def __init__(self, file: IO[bytes], name: str, start: int, size: int) -> None:
+        self.file, self.name, self.start, self.size = file, name, start, size
+
+    def read(self, offset: int, count: int) -> np.ndarray:
+        buffer = np.empty(count, np.uint8)
+        with self._lock:
+            self.file.seek(self.start + offset)
+            got = self.file.readinto(buffer.data)  # type: ignore[attr-defined]
+        if got != count:
+            raise damaged(self.name, "it ends early")
+        return buffer
+
+    def seekable(self) -> "FileBytes":
+        return self
+
+
+class RawArray(SpanArray):
+    """Values laid end to end, in C or Fortran order."""
+
+    def __init__(
+        self,
+        source: Bytes,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        start: int = 0,
+        fortran: bool = False,
+    ) -> None:
+        self.source, self.name, self.start = source, name, start
+        self.shape, self.dtype = shape, dtype
+        self.fortran = fortran and len(shape) > 1
+
+    def _values(self, source: Bytes, first: int, count: int) -> np.ndarray:
+        # Refused here and not on opening, since an archive may hold such an array unused.
+        if self.dtype.hasobject or self.dtype.names or not self.dtype.itemsize:
+            kind = (
+                "Python objects, which are never unpickled" if self.dtype.hasobject else "records"
+            )
+            raise GradscopeError(
+                f"{self.name} is an array of {kind} (dtype {self.dtype}).\nSave plain arrays: "
+                "numbers with rows padded to one length, or text as array.astype(str)."
+            )
+        size = self.dtype.itemsize
+        raw = source.read(self.start + first * size, count * size)
+        if self.dtype.kind == "U" and raw.view(f"{self.dtype.byteorder}u4").max() > 0x10FFFF:
+            raise damaged(self.name, "its text is not Unicode")
+        return raw.view(self.dtype)
+
+    def span(self, start: int, stop: int) -> np.ndarray:
+        width = math.prod(self.shape[1:])
+        values = self._values(self.source, start * width, (stop - start) * width)
+        return values.reshape(stop - start, *self.shape[1:])
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        if not self.fortran or self.dtype.hasobject:
+            return super().take(rows)
+        # Each value of a row lies in a column of its own.
+        source, length, width = self.source.seekable(), self.shape[0], math.prod(self.shape[1:])
+        size = max(1, self.dtype.itemsize)
+        columns = np.empty((width, len(rows)), self.dtype)
+        if length * size <= GAP_BYTES:
+            step = BLOCK_BYTES // (length * size)
+            for first in range(0, width, step):
+                count = min(step, width - first)
+                block = self._values(source, first * length, count * length)
+                columns[first : first + count] = block.reshape(count, length)[:, rows]
+        else:
+            cuts = [
+                0,
+                *(np.flatnonzero(np.diff(rows // (BLOCK_BYTES // size or 1))) + 1),
+                len(rows),
+            ]
+            for low, high in itertools.pairwise(cuts):
+                first, picks = int(rows[low]), rows[low:high] - rows[low]
+                for column in range(width):
+                    values = self._values(source, column * length + first, int(picks[-1]) + 1)
+                    columns[column, low:high] = values[picks]
+        return np.ascontiguousarray(columns.reshape(*self.shape[:0:-1], len(rows)).T)
+
+
+def read_header(source: Bytes, name: str) -> RawArray:
+    """Check an array's header against the bytes that follow it, reading none of them."""
+    if source.size < 12:
+        raise damaged(name, "it ends inside its header")
+    lead = source.read(0, 12).tobytes()
+    if not lead.startswith(MAGIC):
+        raise GradscopeError(f"{name} is not a NumPy array. Save it with numpy.save.")
+    if lead[6] not in (1, 2, 3):
+        raise damaged(name, f"it claims version {lead[6]} of the .npy format")
+    prefix = 10 if lead[6] == 1 else 12
+    length = int.from_bytes(lead[8:prefix], "little")
+    if length > limits.HEADER_BYTES:
+        raise damaged(name, f"its header claims {length:,} bytes, over the limit of 64 KiB")
+    if prefix + length > source.size:
+        raise damaged(name, "it ends inside its header")
+    header = io.BytesIO(source.read(8, prefix + length - 8).tobytes())
+    parse = npy.read_array_header_1_0 if lead[6] == 1 else npy.read_array_header_2_0
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran, dtype = parse(header, max_header_size=limits.HEADER_BYTES)
+    except Exception as error:  # the parser lets through whatever Python's own raises
+        raise damaged(name, "its header cannot be read") from error
+    if len(shape) > 32 or dtype.shape or any(type(n) is not int or n < 0 for n in shape):
+        raise damaged(name, "its header holds an impossible shape")
+    needed, held = math.prod(shape) * dtype.itemsize, source.size - prefix - length
+    if needed > held and not dtype.hasobject:
+        raise damaged(name, f"its header promises shape {shape}, but only {held:,} bytes follow")
+    return RawArray(source, name, shape, dtype, prefix + length, fortran)
+
+
+def open_npy(path: Path, resources: ExitStack) -> RawArray:
+    try:
+        file = resources.enter_context(path.open("rb"))
+        size = os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if not size:
+        raise GradscopeError(f"{path} is empty (0 bytes). Copy or save it again.")
+    return read_header(FileBytes(file, str(path), 0, size), str(path))

@@ -1,0 +1,98 @@
+"""The data and slice options, and the rows that they choose."""
+
+import builtins
+import math
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradscope.data import limits
+from gradscope.data.log import Log
+from gradscope.errors import GradscopeError
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Which arrays and rows of the data to use."""
+
+    x: tuple[str, ...] = ()
+    y: tuple[str, ...] = ()
+    sample_weight: str | None = None
+    split: str | None = None
+    scale: float | str | None = None
+    slice: str | builtins.slice | None = None
+    sample: int | None = None
+    seed: int = 0
+
+
+def parse_scale(scale: float | str | None) -> float | None:
+    """The factor that a number, or a fraction such as "1/255", stands for."""
+    if scale is None:
+        return None
+    top, divided, bottom = str(scale).partition("/")
+    try:
+        factor = float(top) / (float(bottom) if divided else 1)
+    except (ValueError, ZeroDivisionError):
+        factor = math.nan
+    if not math.isfinite(factor) or factor == 0:
+        raise GradscopeError(
+            f"--scale {scale!r} is not a factor. Give a number other than 0, or a fraction: 1/255."
+        )
+    return factor
+
+
+def parse_slice(given: str | slice | None) -> slice:
+    """A slice with whole bounds and a positive step."""
+    if given is None:
+        return slice(None)
+    try:
+        if isinstance(given, slice):
+            parts = (given.start, given.stop, given.step)
+            bounds = [None if part is None else operator.index(part) for part in parts]
+        else:
+            bounds = [int(part) if part.strip() else None for part in str(given).split(":")]
+    except (TypeError, ValueError):
+        bounds = []
+    if len(bounds) not in (2, 3):
+        raise GradscopeError(
+            f"--slice {given!r} is not START:STOP or START:STOP:STEP.\n"
+            "For the first 100 rows write 0:100, and for row 7 alone 7:8."
+        )
+    chosen = slice(*bounds)
+    if chosen.step is not None and chosen.step < 1:
+        raise GradscopeError(f"the step of --slice must be 1 or more, not {chosen.step}.")
+    return chosen
+
+
+def check_options(options: DataOptions) -> None:
+    """Refuse a bad option before any file is read."""
+    parse_scale(options.scale)
+    parse_slice(options.slice)
+    for name, value, least in (("sample", options.sample, 1), ("seed", options.seed, 0)):
+        if value is not None and not (isinstance(value, int | np.integer) and value >= least):
+            raise GradscopeError(f"--{name} must be a whole number from {least} up, not {value!r}.")
+
+
+def choose_rows(total: int, options: DataOptions, name: str, log: Log) -> np.ndarray:
+    """Row numbers in ascending order: the slice, then a seeded sample of it."""
+    wanted = parse_slice(options.slice)
+    rows = range(total)[wanted]
+    if not rows:
+        raise GradscopeError(
+            f"--slice {options.slice} chooses no rows: {name} has {total:,}, numbered from 0."
+        )
+    if wanted.stop is not None and wanted.stop > total:
+        log.note(f"{name} has only {total:,} rows, so the slice ends there")
+    count = min(len(rows), options.sample or len(rows))
+    if count > limits.ROWS:
+        raise GradscopeError(
+            f"{count:,} rows of {name} are chosen, and the limit is {limits.ROWS:,} a run.\n"
+            "Choose fewer with --slice or --sample."
+        )
+    if count < len(rows):
+        picks = np.random.default_rng(options.seed).choice(len(rows), count, replace=False)
+        return rows.start + np.sort(picks).astype(np.int64) * rows.step
+    if options.sample is not None and options.sample > count:
+        log.note(f"--sample {options.sample} asks for more than the {count:,} rows: using them all")
+    return np.fromiter(rows, np.int64, count)

@@ -1,0 +1,76 @@
+"""An opened source of data, before and after the model's signature is known."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradscope.data.batches import Data, input_feeds, reading
+from gradscope.data.contents import Contents
+from gradscope.data.formats import open_file
+from gradscope.data.live import open_live
+from gradscope.data.log import Log
+from gradscope.data.matching import count_rows, match, match_inputs, members
+from gradscope.data.options import DataOptions, check_options, choose_rows, parse_scale, parse_slice
+from gradscope.data.spec import Input, Signature
+
+
+class Source:
+    """Opened data. Closing it, or any Data bound from it, releases its files."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents, self._options = contents, contents.options
+        self._scale = parse_scale(self._options.scale)
+        self.close = contents.resources.close
+
+    def example(self, inputs: tuple[Input, ...] | None) -> Any:
+        """The slice's first two rows of x: an array for each input, or as given if undeclared."""
+        log, name = Log(), self._contents.name
+        with reading(name):
+            group = self._contents.select(inputs, (), log).x
+            fields = members(group) if inputs is None else match_inputs(group, inputs)
+            total = count_rows(fields)
+            first = range(total)[parse_slice(self._options.slice)][:2]
+            rows = np.array(first or range(1))  # bind refuses an empty slice
+            specs = inputs or [Input("input")] * len(fields)
+            arrays = [feed.read(rows, log) for feed in input_feeds(fields, specs, self._scale)]
+        if inputs is not None:
+            return tuple(arrays)
+        if isinstance(group, dict):
+            return dict(zip(group, arrays, strict=True))
+        return arrays if isinstance(group, list) else arrays[0]
+
+    def bind(self, signature: Signature) -> Data:
+        """Choose arrays and rows for this model, and check what is cheap to check now."""
+        contents = self._contents
+        outputs = () if signature.labels == "unused" else signature.outputs
+        log = contents.log.copy()
+        with reading(contents.name):
+            selection = contents.select(signature.inputs, outputs, log)
+            fields = match(selection, signature)
+            total = count_rows([field for role in fields for field in role if field])
+            return Data(
+                signature,
+                fields,
+                choose_rows(total, self._options, contents.name, log),
+                log,
+                scale=self._scale,
+                files=contents.files,
+                feature_names=selection.feature_names,
+                close=self.close,
+            )
+
+
+def open_source(data: Any, options: DataOptions) -> Source:
+    """Open a path, or wrap live data."""
+    check_options(options)
+    with ExitStack() as on_failure, reading("the data"):
+        resources = on_failure.enter_context(ExitStack())
+        if isinstance(data, str | os.PathLike):
+            contents = open_file(Path(data), options, resources)
+        else:
+            contents = open_live(data, options, resources)
+        on_failure.pop_all()
+    return Source(contents)
