@@ -1,1 +1,36 @@
-"""The commands: parse, call the function of the same name, print."""
+"""The command line. Modules here import anything heavy inside functions, so --help is instant."""
+
+import click
+
+from gradscope.cli.aggregate import aggregate
+from gradscope.cli.inputs import input_gradients
+from gradscope.cli.intermediate import intermediate
+from gradscope.cli.per_example import per_example
+from gradscope.cli.program import Program
+from gradscope.cli.shapes import shapes
+from gradscope.cli.show import show
+from gradscope.version import __version__
+
+COMMANDS = [aggregate, per_example, intermediate, input_gradients, shapes, show]
+
+
+@click.group(
+    "gradscope",
+    cls=Program,
+    commands=COMMANDS,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit status: 0 done; 1 doctor found an error; 2 the call, the files or the disk are at "
+    "fault; 130 interrupted. Set GRADSCOPE_DEBUG=1 for tracebacks and TensorFlow's log.",
+)
+@click.version_option(__version__, prog_name="gradscope")
+def main() -> None:
+    """Compute the gradients of a saved Keras model, write them to HDF5 and summarise them.
+
+    \b
+    Examples:
+      gradscope per-example model.keras data.npz
+      gradscope intermediate --layer dense1
+      gradscope show model.per-example.h5 dense1.kernel
+
+    Run 'gradscope COMMAND --help' for a command's options.
+    """

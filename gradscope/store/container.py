@@ -54,7 +54,7 @@ class Container:
         missing = {to_path(key): entry for key, entry in about.missing.items()}
         lists = {"warnings": about.warnings, "notes": about.notes, "missing": missing}
         with _uninterrupted():
-            for key, value in {**text, **records}.items():
+            for key, value in [*text.items(), *records.items()]:
                 self._datasets[key] = self._file.create_dataset(
                     None, data=value, dtype=h5py.string_dtype()
                 )

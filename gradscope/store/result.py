@@ -12,7 +12,7 @@ from gradscope.store.lazy import expand
 
 # Where plain names are looked up: the first choice that the result has. Any other command's
 # main group has the command's name.
-_MAIN_GROUPS = {
+_MAIN_GROUPS: dict[str, list[tuple[str, ...]]] = {
     "per-example": [("per_example", "compact"), ("norms",)],
     "track": [("history/norm",)],
     "history": [("history/norm",)],

@@ -60,15 +60,24 @@ def check_target(path: Path, protect: Iterable[Path], force: bool) -> None:
         )
 
 
+def can_resume(path: Path) -> bool:
+    """Whether an interrupted run to this output left a checkpoint."""
+    return os.path.exists(_partial_folder(path) / "checkpoint")
+
+
+def _partial_folder(path: Path) -> Path:
+    folder, name = os.path.split(os.path.realpath(path))
+    if len(os.fsencode(name)) > 200:
+        name = hashlib.sha256(os.fsencode(name)).hexdigest()
+    return Path(folder, f".{name}.partial")
+
+
 class Partial:
     """The hidden folder beside an output that holds an unfinished run. One process owns it."""
 
     def __init__(self, path: Path):
         self.final = Path(os.path.realpath(path))
-        name = self.final.name
-        if len(os.fsencode(name)) > 200:
-            name = hashlib.sha256(os.fsencode(name)).hexdigest()
-        folder = self.final.with_name(f".{name}.partial")
+        folder = _partial_folder(path)
         try:
             self._lock = _lock(folder, path)
         except _NoLocks:

@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradscope.cli.options import POSITIVE, command
+from gradscope.cli.running import run
+
+
+def _number_or_file(value: str) -> float | Path:
+    try:
+        return float(value)
+    except ValueError:
+        if not os.path.isfile(path := os.path.expanduser(value)):
+            raise click.BadParameter(f"{value!r} is neither a number nor a file.") from None
+        return Path(path)
+
+
+@command("input")
+@click.option(
+    "--method",
+    type=click.Choice(["gradient", "times-input", "smoothgrad", "integrated"]),
+    help="The plain gradient (default), gradient times input, its mean over noisy copies, or "
+    "integrated gradients.",
+)
+@click.option(
+    "--baseline",
+    metavar="NUMBER|FILE",
+    type=_number_or_file,
+    help="Where integrated gradients start: a number or an array file. Default: zeros.",
+)
+@click.option(
+    "--steps", metavar="K", type=POSITIVE, help="Integration steps, or SmoothGrad's samples."
+)
+@click.option(
+    "--noise",
+    metavar="SHARE",
+    type=click.FloatRange(min=0),
+    help="SmoothGrad's noise, as a share of the input's range.",
+)
+def input_gradients(**options: Any) -> None:
+    """Each example's gradient at the input, or an attribution.
+
+    Token ids have no gradient, so the embedding's output stands in. Writes <model>.input.h5.
+
+    \b
+    Examples:
+      gradscope input model.keras data.npz
+      gradscope input --method integrated --of class:predicted
+    """
+    run("input_gradients", options)

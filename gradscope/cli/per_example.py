@@ -1,0 +1,32 @@
+from typing import Any
+
+import click
+
+from gradscope.cli.options import POSITIVE, command, weights
+from gradscope.cli.running import run
+
+
+@command("per-example")
+@weights
+@click.option(
+    "--store",
+    type=click.Choice(["full", "compact", "norms"]),
+    help="Keep every gradient (default), a smaller lossless form of it, or only its norm.",
+)
+@click.option(
+    "--project",
+    metavar="K",
+    type=POSITIVE,
+    help="Add a random projection to K numbers an example, which keeps inner products.",
+)
+def per_example(**options: Any) -> None:
+    """Each example's own gradient, for each weight.
+
+    Row i is the gradient of example i's loss alone. Writes <model>.per-example.h5.
+
+    \b
+    Examples:
+      gradscope per-example model.keras data.npz --slice 0:256
+      gradscope per-example --weights last --store norms
+    """
+    run("per_example", options)

@@ -1,0 +1,90 @@
+"""What every computing command does: find the files, call the library, print the result."""
+
+import os
+import sys
+from collections.abc import Collection
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import gradscope
+from gradscope.cli.program import printing
+
+if TYPE_CHECKING:
+    from gradscope.store import Result
+
+
+def run(
+    function: str, options: dict[str, Any], *, needs_data: bool = True, writes: bool = True
+) -> "Result":
+    """Call `gradscope.<function>` with the options given, and print its result.
+
+    An option left out is not passed, so defaults live in the library alone. With `writes` off,
+    there is a result file only if the user names one.
+    """
+    from gradscope.cli.discover import discover
+    from gradscope.display.progress import Progress
+    from gradscope.models.runtime import import_tensorflow
+    from gradscope.store.target import can_resume, check_target, writing
+
+    given: dict[str, Any] = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in options.items()
+        if value is not None and value != ()
+    }
+    as_json, quiet = given.pop("json"), given.pop("quiet")
+    progress = None if quiet else Progress()
+
+    # All that can be refused without TensorFlow comes first, as importing it takes seconds.
+    model, data = discover(
+        given.pop("model", None),
+        given.pop("data", None),
+        code=given.get("code"),
+        needs_data=needs_data,
+        taken=_named_files(given),
+        note=progress.note if progress else lambda text: None,
+    )
+    if writes:
+        command = click.get_current_context().command.name
+        given.setdefault("output", Path(f"{Path(os.path.abspath(model)).stem}.{command}.h5"))
+    if output := given.get("output"):
+        given["output"] = output = Path(os.path.expanduser(output))
+        with writing(output):
+            check_target(output, filter(None, (model, data)), given["force"])
+
+    try:
+        # What the user's own code prints must not end up in the table or the JSON.
+        with redirect_stdout(sys.stderr), progress or nullcontext():
+            import_tensorflow(quiet=True)
+            result = getattr(gradscope, function)(model, data, progress=progress, **given)
+    except BaseException as error:
+        if output and can_resume(output) and not given.get("resume"):
+            error.add_note("The rows so far are kept: add --resume to carry on from there.")
+        raise
+    with result:
+        _print(result, as_json, quiet, progress.said if progress else ())
+    return result
+
+
+def _named_files(given: dict[str, Any]) -> list[str]:
+    """What may be a file among the options, such as y.npy in --y out=y.npy."""
+    others = [given[name] for name in ("sample_weight", "baseline", "query") if name in given]
+    return [str(value).rpartition("=")[2] for value in [*given.get("y", []), *others]]
+
+
+def _print(result: "Result", as_json: bool, quiet: bool, said: Collection[str]) -> None:
+    from gradscope.display.export import summary, to_json
+    from gradscope.display.results import print_result, warnings
+    from gradscope.display.text import Terminal
+
+    with printing():
+        if as_json:
+            click.echo(to_json(summary(result)))
+        elif quiet and result.path:
+            for warning in warnings(result):
+                Terminal(stderr=True).print(warning)
+        else:
+            one_screen = sys.stdout.isatty() and sys.stderr.isatty()
+            print_result(result, full=not result.path, said=said if one_screen else ())

@@ -1,0 +1,60 @@
+"""Progress on stderr: a bar in a terminal, and now and then a line in a log."""
+
+import time
+from typing import Self
+
+from rich import progress as bars
+
+from gradscope.display.text import Terminal, counted, safe_lines
+from gradscope.store.space import size_text
+
+SECONDS_BETWEEN_LINES = 30.0
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.said: set[str] = set()
+        self._terminal = Terminal(stderr=True)
+        self._bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.TextColumn("{task.description}"),
+            bars.BarColumn(),
+            bars.TaskProgressColumn("{task.completed:,} of {task.total:,}"),
+            bars.TimeRemainingColumn(),
+            console=self._terminal,
+            transient=True,
+            refresh_per_second=4,
+            disable=not self._terminal.is_interactive,
+        )
+        self._task = self._bar.add_task("Loading", total=None)
+        self._rows = self._done = 0
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.live.stop()
+
+    def note(self, text: str) -> None:
+        if text not in self.said:
+            self.said.add(text)
+            self._say(text)
+
+    def start(self, rows: int, nbytes: int | None, done: int = 0) -> None:
+        size = "" if nbytes is None else f"; the result will take about {size_text(nbytes)}"
+        resumed = f"; resuming after {done:,}" if done else ""
+        self._say(f"Computing {counted(rows, 'example')}{size}{resumed}.")
+        self._rows, self._done, self._last_line = rows, done, time.monotonic()
+        self._bar.reset(self._task, total=rows, completed=done, description="Computing")
+
+    def advance(self, rows: int) -> None:
+        self._done += rows
+        self._bar.advance(self._task, rows)
+        if self._bar.disable and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self._say(f"{self._done:,} of {self._rows:,} done.")
+
+    def _say(self, text: str) -> None:
+        self._terminal.print(safe_lines(text), style="dim", soft_wrap=True)

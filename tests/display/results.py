@@ -1,0 +1,46 @@
+"""Small result files, written as the commands write them."""
+
+import numpy as np
+
+from gradscope.store import Writer
+
+LENET = {
+    "conv1.kernel": (5, 5, 1, 6),
+    "conv2.kernel": (5, 5, 6, 16),
+    "dense1.kernel": (256, 120),
+    "output_layer.kernel": (84, 10),
+}
+
+
+def per_example(path, weights=LENET, labels=("cat", "dog", "cat"), attrs=None):
+    rng = np.random.default_rng(0)
+    rows = len(labels)
+    root = {"command": "per-example", "model": "a/model.keras", "data": "data.npz"}
+    with Writer(path, rows=rows, attrs=root | {"objective": "loss"}) as writer:
+        examples = {"loss": np.arange(rows, dtype="f") / 10, "index": np.arange(rows) + 5}
+        examples["label"] = np.array(labels, dtype=object)
+        writer.write_rows(0, {("examples", name): array for name, array in examples.items()})
+        for i, (name, shape) in enumerate(weights.items()):
+            values = rng.normal(size=(rows, *shape)).astype("f")
+            norms = np.linalg.norm(values.reshape(rows, -1), axis=1)
+            writer.write_rows(0, {("per_example", name): values, ("norms", name): norms})
+            usual = {"weight_index": i, "source_shape": shape, "method": "rule: Dense"}
+            usual["norm"] = np.linalg.norm(norms)
+            writer.describe(("per_example", name), **usual | (attrs or {}).get(name, {}))
+        writer.missing(("per_example", "base.bias"), "its layer is frozen.", (7,))
+        writer.note("Read the labels from 'y'.")
+        writer.warn("The pixels look unscaled.")
+        return writer.commit()
+
+
+def shapes(path=None):
+    sparse = {"kind": "indexed_slices", "values_shape": [1200, 50], "unique_rows": 431}
+    entries = [
+        {"name": "embed.embeddings", "shape": [2000, 50], "explanation": ["One.", "Two."]} | sparse,
+        {"name": "dense.kernel", "kind": "dense", "shape": [50, 1]},
+        {"name": "spare.bias", "kind": "none", "shape": [3], "reason": "it is never used"},
+    ]
+    with Writer(path, rows=0, attrs={"command": "shapes"}) as writer:
+        writer.record("shapes", entries)
+        writer.record("sizes", {"rows": 8, "full_bytes": 3_200_000, "norms_bytes": 64})
+        return writer.commit()
