@@ -1,8 +1,9 @@
 """Arrays that are read by rows, wherever they are kept."""
 
 import math
+import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,7 +79,7 @@ class Field:
 
 
 # Fields as the user arranged them: alone, by position or by name.
-Group = Field | list[Field] | dict[str, Field]
+Group = Field | Sequence[Field | None] | dict[str, Field]
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -91,4 +92,6 @@ def is_text(dtype: np.dtype) -> bool:
 
 
 def as_text(value: str | bytes) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    """One spelling for accents, which macOS and Windows encode differently."""
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return unicodedata.normalize("NFC", text)

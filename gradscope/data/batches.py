@@ -15,7 +15,7 @@ from gradscope.data.advice import logits_warning, pixel_warning, warn_non_finite
 from gradscope.data.arrays import BLOCK_BYTES, Field, is_text
 from gradscope.data.classes import with_classes
 from gradscope.data.inputs import adapt_input, takes_scale
-from gradscope.data.labels import adapt_labels, adapt_weights
+from gradscope.data.labels import adapt_labels, adapt_weights, refuse_broadcast
 from gradscope.data.limits import MIB
 from gradscope.data.live import to_selection
 from gradscope.data.log import Log, Place
@@ -48,7 +48,7 @@ class Feed:
     adapt: Callable[..., np.ndarray]
 
     def check(self, rows: np.ndarray, values: np.ndarray, log: Log, scan: bool) -> np.ndarray:
-        place = Place(self.field.label, rows, log, self.field.hint)
+        place = Place(self.field.label, rows, log, self.field.hint, typed=not self.field.flat)
         values = self.adapt(values, place=place)
         if scan:
             warn_non_finite(values, place)
@@ -92,6 +92,7 @@ def check_batch(signature: Signature, x: Any, y: Any = None, sample_weight: Any 
     """Adapt or refuse one batch of arrays or eager tensors, copying nothing that is right."""
     inputs, labels, weights = match(to_selection(x, y, sample_weight), signature)
     rows = np.arange(count_rows([field for field in (*inputs, *labels, *weights) if field]))
+    refuse_broadcast(signature, inputs, labels)
     roles = (
         input_feeds(inputs, signature.inputs, None),
         _output_feeds(labels, signature, adapt_labels),
@@ -112,6 +113,7 @@ class Data:
         *,
         scale: float | None,
         files: Sequence[Path],
+        live: bool,
         feature_names: tuple[str, ...] | None,
         close: Callable[[], None],
     ) -> None:
@@ -120,10 +122,11 @@ class Data:
             with_classes(field, spec, log) if field else None
             for field, spec in zip(y, signature.outputs, strict=True)
         ]
+        refuse_broadcast(signature, x, y)
         self.index, self.files, self.feature_names = index, tuple(files), feature_names
         self.class_names = next((field.classes for field in y if field and field.classes), None)
         self.notes, self.warnings, self.close = log.notes, log.warnings, close
-        self._log, self._scale = log, scale
+        self._log, self._scale, self._live = log, scale, live
         self._x = input_feeds(x, signature.inputs, scale)
         self._y = _output_feeds(y, signature, adapt_labels)
         self._weights = _output_feeds(weights, signature, adapt_weights)
@@ -154,7 +157,7 @@ class Data:
                 array = feed.field.array
                 digest.update(f"{array.shape} {array.dtype};".encode())
                 # Live data has no time to go by, so all of it counts.
-                for _, values in array.blocks(self.index[:16] if self.files else self.index):
+                for _, values in array.blocks(self.index if self._live else self.index[:16]):
                     text = is_text(values.dtype)
                     digest.update(repr(values.tolist()).encode() if text else values.tobytes())
         return digest.hexdigest()
@@ -170,7 +173,7 @@ class Data:
             array = feed.field.array
             count = min(32, math.ceil(BLOCK_BYTES / max(1, array.row_bytes)))
             self._log.warn(pixel_warning(spec, feed.read(self.index[:count], self._log)))
-            if spec.vocabulary is not None:
+            if spec.vocabulary is not None or len(self) * array.row_bytes <= MIB:
                 self._check_all(feed)
             if getattr(array, "fortran", False):
                 self._log.note(f"{feed.field.label}: stored in Fortran order, read by rows")
@@ -181,8 +184,8 @@ class Data:
             self._log.warn("--scale is not applied: the model's inputs are ids or text.")
 
     def _check_outputs(self, outputs: Sequence[Output]) -> None:
-        for feed in filter(None, (*self._y, *self._weights)):
-            self._check_all(feed)
+        for present in filter(None, (*self._y, *self._weights)):
+            self._check_all(present)
         for feed, spec in zip(self._y, outputs, strict=True):
             if feed:
                 self._log.warn(logits_warning(spec))

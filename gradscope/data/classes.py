@@ -26,14 +26,19 @@ class Numbered(Array):
                     f"{field.label} holds over {limits.CLASSES:,} different texts, the limit for "
                     "class names. Choose the labels with --y."
                 )
-        self.names = tuple(sorted({as_text(name) for name in seen}))
+        self.label, self.names = field.label, tuple(sorted({as_text(name) for name in seen} - {""}))
         numbers = {name: number for number, name in enumerate(self.names)}
-        self.numbers = {text: numbers[as_text(text)] for text in seen}
+        self.numbers = {text: numbers.get(as_text(text), -1) for text in seen}
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         texts = self.texts.take(rows)
-        numbers = [self.numbers[text] for text in texts.ravel().tolist()]
-        return np.array(numbers, self.dtype).reshape(texts.shape)
+        numbers = np.array([self.numbers[text] for text in texts.ravel().tolist()], self.dtype)
+        if (blank := numbers.reshape(texts.shape) < 0).any():
+            row = Place(self.label, rows, Log()).first(blank)
+            raise GradscopeError(
+                f"row {row} of {self.label} has no label. Fill it, or drop the row."
+            )
+        return numbers.reshape(texts.shape)
 
 
 class OneHot(Array):
@@ -59,6 +64,10 @@ def with_classes(field: Field, spec: Output, log: Log) -> Field:
     if field.classes:
         numbering = listing(f"{name!r} = {number}" for number, name in enumerate(field.classes))
         log.note(f"{field.label}: classes are numbered in sorted order: {numbering}")
+        if gaps := {"NA", "N/A", "#N/A", "n/a", "nan", "NaN", "?"} & set(field.classes):
+            log.warn(
+                f"{field.label}: {min(gaps)!r} counts as a class, but may mark a missing label."
+            )
         if width and spec.loss != "other":
             _check_count(field, field.classes, max(width, 2), log)
     single = fitted(field.array.shape[1:], ()) is not None and len(spec.shape) == 1

@@ -45,7 +45,7 @@ class Contents:
             return Selection(x)
         split = split or next(filter(None, map(keys.qualifier, used)), "")
         free = [key for key in self.arrays if key not in used]
-        y = self.assign(self.options.y, outputs, "--y", self.field)
+        y: Group | None = self.assign(self.options.y, outputs, "--y", self.field)
         weights = self.given_weights() or self._find_weights(free, outputs, split, log)
         if y is None:
             y = self._find_labels(free, outputs, split, len(used), log)

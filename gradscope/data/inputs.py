@@ -33,7 +33,8 @@ def fitted(shape: tuple[int, ...], wanted: Shape | None) -> tuple[int, ...] | No
 def reshaped(values: np.ndarray, shape: tuple[int, ...], place: Place) -> np.ndarray:
     if values.shape[1:] == shape:
         return values
-    place.log.note(f"{place.label}: rows of shape {values.shape[1:]} are read as {shape}")
+    if place.typed:
+        place.log.note(f"{place.label}: rows of shape {values.shape[1:]} are read as {shape}")
     return values.reshape(len(values), *shape)
 
 
@@ -43,7 +44,8 @@ def cast(values: np.ndarray, dtype: np.dtype, place: Place) -> np.ndarray:
     if not values.dtype.isnative:
         place.log.note(f"{place.label}: byte order changed to this machine's")
     # Between integer types nothing changes that a user could care about.
-    if values.dtype.name != dtype.name and not {values.dtype.kind, dtype.kind} <= {"i", "u"}:
+    integers = {values.dtype.kind, dtype.kind} <= {"i", "u"}
+    if place.typed and values.dtype.name != dtype.name and not integers:
         place.log.note(f"{place.label}: {values.dtype.name} values are read as {dtype.name}")
     with np.errstate(over="ignore", invalid="ignore"):  # reported as non-finite
         return values.astype(dtype)

@@ -1,11 +1,22 @@
 """Adapt labels and sample weights to one output's loss, or refuse them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from gradscope.data.arrays import is_text
-from gradscope.data.inputs import cast, fitted, matches, require_numbers, require_whole, reshaped
+from gradscope.data.arrays import Field, is_text
+from gradscope.data.inputs import (
+    Shape,
+    cast,
+    fitted,
+    matches,
+    require_numbers,
+    require_whole,
+    reshaped,
+)
 from gradscope.data.log import Place
-from gradscope.data.spec import Output
+from gradscope.data.spec import Output, Signature
+from gradscope.errors import GradscopeError
 
 INT32 = np.dtype(np.int32)
 # Soft labels that were rounded, or kept in half precision, miss by about this much.
@@ -20,7 +31,7 @@ def adapt_labels(values: np.ndarray, spec: Output, real: np.dtype, place: Place)
         require_numbers(values, place, "the loss")
         return cast(values, values.dtype.newbyteorder("="), place)
     require_numbers(values, place, "the loss")
-    wanted = spec.shape[:-1] if spec.loss == "sparse" else spec.shape
+    wanted = _wanted(spec)
     shape = fitted(values.shape[1:], wanted)
     if shape is None:
         raise place.wrong_shape(_mismatch(values.shape[1:], wanted, spec, place))
@@ -37,9 +48,35 @@ def adapt_labels(values: np.ndarray, spec: Output, real: np.dtype, place: Place)
     return cast(values, real, place)
 
 
-def _mismatch(
-    shape: tuple[int, ...], wanted: tuple[int | None, ...], spec: Output, place: Place
-) -> str:
+def refuse_broadcast(signature: Signature, x: Sequence[Field], y: Sequence[Field | None]) -> None:
+    """One label a row fits an output of any length, but would be spread over all its steps."""
+    for field, spec in zip(y, signature.outputs, strict=True):
+        wanted = _wanted(spec)
+        if field is None or spec.loss == "other" or None not in wanted:
+            continue
+        steps = [
+            size
+            for given, declared in zip(x, signature.inputs, strict=True)
+            for size in _open_sizes(given, declared.shape)
+        ]
+        if set(_open_sizes(field, wanted)) == {1} and min(steps, default=1) > 1:
+            raise GradscopeError(
+                f"{field.label} has rows of shape {field.array.shape[1:]}, which would be broadcast "
+                f"over output '{spec.name}', of shape {spec.shape}.\nGive a label for each step."
+            )
+
+
+def _open_sizes(field: Field, wanted: Shape | None) -> list[int]:
+    """The field's sizes along the axes that the model leaves open."""
+    shape = fitted(field.array.shape[1:], wanted) or ()
+    return [size for size, want in zip(shape, wanted or (), strict=False) if want is None]
+
+
+def _wanted(spec: Output) -> Shape:
+    return spec.shape[:-1] if spec.loss == "sparse" else spec.shape
+
+
+def _mismatch(shape: tuple[int, ...], wanted: Shape, spec: Output, place: Place) -> str:
     message = (
         f"the loss of output '{spec.name}' needs labels of shape {wanted} for each row, "
         f"but {place.label} has {shape}."

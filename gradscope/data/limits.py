@@ -11,5 +11,5 @@ CLASSES = 100_000  # distinct text labels
 LINE_BYTES = 16 * MIB  # of one record of a table
 COLUMNS = 200_000
 IMAGE_PIXELS = 64_000_000
-STREAM_ELEMENTS = 1_000_000  # taken from a dataset that does not know its length
+STREAM_ROWS = 1_000_000  # taken from a dataset that does not know its length
 STREAM_BYTES = 8192 * MIB  # likewise

@@ -48,9 +48,9 @@ def to_numpy(value: Any, label: str) -> np.ndarray:
     if hasattr(value, "columns") and all(dtype.kind in "biuf" for dtype in value.dtypes):
         return value.to_numpy(np.float64, na_value=np.nan)
     raise GradscopeError(
-        f"{label} is an array of Python objects: row {np.unravel_index(odd, values.shape)[0]} holds "
-        f"a {type(values.flat[odd]).__name__}.\nPass numbers, with rows padded to one length, "
-        "or text alone."
+        f"{label} is an array of Python objects: row {np.unravel_index(odd, values.shape)[0]} "
+        f"holds a {type(values.flat[odd]).__name__}.\n"
+        "Pass numbers, with rows padded to one length, or text alone."
     )
 
 
@@ -66,7 +66,7 @@ def to_array(value: Any, label: str) -> Array:
 def is_several(value: Any) -> bool:
     """A list of arrays is several inputs; a list of numbers, texts or lists is one array."""
     return isinstance(value, list | tuple) and any(
-        getattr(item, "shape", ()) != () for item in value[:1] + value[-1:]
+        getattr(item, "shape", ()) != () for item in value[:8]
     )
 
 
@@ -78,7 +78,7 @@ def to_group(value: Any, label: str) -> Group:
         present = {str(key): item for key, item in value.items() if item is not None}
         return {key: field(item, f"{label}[{key!r}]") for key, item in present.items()}
     if is_several(value):
-        return [field(item, f"{label}[{i}]") for i, item in enumerate(value) if item is not None]
+        return [None if v is None else field(v, f"{label}[{i}]") for i, v in enumerate(value)]
     return field(value, label)
 
 
@@ -141,6 +141,8 @@ class Keyed(Contents):
 
 
 def open_live(data: Any, options: DataOptions, resources: ExitStack) -> Contents:
+    if isinstance(data, Mapping) and is_several(data.get("x")) and set(data) <= set(ROLES):
+        data = tuple(data.get(role) for role in ROLES)
     if isinstance(data, Mapping):
         return Keyed(data, options, resources)
     return Arranged(data, options, resources)

@@ -37,6 +37,7 @@ class Place:
     index: np.ndarray  # their row numbers
     log: Log
     hint: str = ""  # a line that ends an error about their shape
+    typed: bool = True  # false for a table or a folder, whose dtype is not the user's choice
 
     def first(self, bad: np.ndarray) -> int:
         """The number of the first row with a marked value."""

@@ -24,10 +24,14 @@ class Selection:
     feature_names: tuple[str, ...] | None = None
 
 
-def members(group: Group | None) -> list[Field]:
+def _slots(group: Group | None) -> list[Field | None]:
     if isinstance(group, dict):
         return list(group.values())
-    return [] if group is None else group if isinstance(group, list) else [group]
+    return [group] if isinstance(group, Field) else list(group or ())
+
+
+def members(group: Group) -> list[Field]:
+    return [field for field in _slots(group) if field]
 
 
 def named(items: Mapping[str, T], name: str) -> T | None:
@@ -62,9 +66,10 @@ def match_outputs(
 ) -> list[Field | None]:
     """A field or None for each output. With `shared`, a lone array serves them all."""
     labelled = [spec.name for spec in outputs if spec.loss]
-    names, fields = [spec.name for spec in outputs], members(group)
+    names, fields = [spec.name for spec in outputs], _slots(group)
     if group is None or not labelled:
         return [None] * len(outputs)
+    by_name: dict[str, Field | None]
     if isinstance(group, dict) and not len(fields) == len(outputs) == 1:
         by_name = {name: field for name in names if (field := named(group, name))}
         if len(by_name) < len(group) and not set(labelled) <= set(by_name):

@@ -65,6 +65,13 @@ def parse_slice(given: str | slice | None) -> slice:
     return chosen
 
 
+def rows_needed(options: DataOptions) -> int | None:
+    """How many leading rows settle the slice, or None if it takes them all."""
+    wanted = parse_slice(options.slice)
+    start, stop = wanted.start or 0, wanted.stop
+    return stop if stop is not None and 0 <= start < stop else None
+
+
 def check_options(options: DataOptions) -> None:
     """Refuse a bad option before any file is read."""
     parse_scale(options.scale)

@@ -10,11 +10,13 @@ import numpy as np
 from gradscope.data.batches import Data, input_feeds, reading
 from gradscope.data.contents import Contents
 from gradscope.data.formats import open_file
+from gradscope.data.frames import Frame, is_frame
 from gradscope.data.live import open_live
 from gradscope.data.log import Log
 from gradscope.data.matching import count_rows, match, match_inputs, members
 from gradscope.data.options import DataOptions, check_options, choose_rows, parse_scale, parse_slice
 from gradscope.data.spec import Input, Signature
+from gradscope.data.streams import Stream, is_stream
 
 
 class Source:
@@ -23,6 +25,7 @@ class Source:
     def __init__(self, contents: Contents) -> None:
         self._contents, self._options = contents, contents.options
         self._scale = parse_scale(self._options.scale)
+        self._live = not contents.files
         self.close = contents.resources.close
 
     def example(self, inputs: tuple[Input, ...] | None) -> Any:
@@ -58,6 +61,7 @@ class Source:
                 log,
                 scale=self._scale,
                 files=contents.files,
+                live=self._live,
                 feature_names=selection.feature_names,
                 close=self.close,
             )
@@ -70,6 +74,10 @@ def open_source(data: Any, options: DataOptions) -> Source:
         resources = on_failure.enter_context(ExitStack())
         if isinstance(data, str | os.PathLike):
             contents = open_file(Path(data), options, resources)
+        elif is_stream(data):
+            contents = Stream(data, options, resources)
+        elif is_frame(data):
+            contents = Frame(data, options, resources)
         else:
             contents = open_live(data, options, resources)
         on_failure.pop_all()

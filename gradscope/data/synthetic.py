@@ -52,8 +52,8 @@ def synthetic(signature: Signature, rows: int) -> Data:
     ]
     y = [_labels(s, _sized(s.shape, rows, free), random) for s in signature.outputs if s.loss]
     data = open_source((x, y or None), DataOptions()).bind(signature)
-    unknown = f", with {free} for each size that the model leaves open"
-    data.notes[:] = [
-        f"no data given: using {rows} random rows{unknown if any(None in s for s in shapes) else ''}"
-    ]
+    # Notes on how made-up rows were adapted would only confuse.
+    data.notes[:] = [f"no data given: using {rows} random rows"]
+    if any(None in shape for shape in shapes):
+        data.notes.append(f"sizes that the model leaves open are taken as {free}")
     return data

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gradscope.data.contents import Contents
-from gradscope.data.formats import hdf5, npy, npz
+from gradscope.data.formats import hdf5, images, npy, npz, table
 from gradscope.data.npyfile import unreadable
 from gradscope.data.options import DataOptions
 from gradscope.errors import GradscopeError
@@ -16,7 +16,10 @@ HEAD_BYTES = 64 * 1024
 
 # First bytes of what people mistake for data, with what to call it.
 FOREIGN = {
-    b"\x80": "a Python pickle, which is never opened because it can run code",
+    **dict.fromkeys(
+        (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
+        "a Python pickle, which is never opened because it can run code",
+    ),
     b"\x1f\x8b": "compressed with gzip: unpack it first",
     b"PAR1": "a Parquet file",
     b"ARROW1": "an Arrow file",
@@ -43,7 +46,7 @@ class Format(Protocol):
         """Open it, leaving whatever must be closed with `resources`."""
 
 
-FORMATS: tuple[Format, ...] = (npy, npz, hdf5)
+FORMATS: tuple[Format, ...] = (npy, npz, hdf5, images, table)
 
 
 def _format_of(path: Path) -> Format:

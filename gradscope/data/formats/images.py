@@ -1,0 +1,193 @@
+"""A folder of images with one subfolder a class, in the order that Keras reads it."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gradscope.data import keys, limits
+from gradscope.data.arrays import Array, Field, Group, MemoryArray
+from gradscope.data.contents import Contents, Inputs
+from gradscope.data.log import Log
+from gradscope.data.matching import Selection
+from gradscope.data.options import DataOptions
+from gradscope.data.spec import Input, Output
+from gradscope.errors import GradscopeError, listing, missing_extra
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+DECODERS = ("BMP", "GIF", "JPEG", "PNG", "TIFF", "WEBP")
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def _visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def _subfolders(folder: Path) -> list[str]:
+    with os.scandir(folder) as entries:
+        return sorted(entry.name for entry in entries if entry.is_dir() and _visible(entry.name))
+
+
+def _is_image(name: str) -> bool:
+    return _visible(name) and name.lower().endswith(SUFFIXES)
+
+
+def _images(folder: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for root, _, names in sorted(os.walk(folder, onerror=fail)):
+        if all(map(_visible, Path(root).relative_to(folder).parts)):
+            yield from (Path(root, name) for name in sorted(names) if _is_image(name))
+
+
+def _load(path: Path) -> "Image":
+    try:
+        from PIL import Image
+    except ImportError as error:
+        raise missing_extra("reading a folder of images", "pillow", "images") from error
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=DECODERS) as image:
+            if image.width * image.height > limits.IMAGE_PIXELS:
+                raise ValueError(f"it has over {limits.IMAGE_PIXELS:,} pixels, the limit")
+            if image.mode in ("I", "F"):
+                raise ValueError("its pixels have 32 bits, and no known range")
+            if image.mode.startswith("I;16"):  # converting would clip these, not scale them
+                return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return image.copy()
+    except Exception as error:  # decoders raise all kinds
+        raise GradscopeError(
+            f"cannot read the image {path}: {error}.\nReplace it, or take it out of the folder."
+        ) from error
+
+
+def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Bilinear as in tf.image.resize. Pillow's own smooths, so it gives other pixels."""
+    for axis, new in enumerate(size):
+        if (old := pixels.shape[axis]) != new:
+            at = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
+            low = pixels.take(at.astype(int), axis).astype(np.float32)
+            high = pixels.take(np.ceil(at).astype(int), axis)
+            pixels = low + (high - low) * (at % 1).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+    return pixels
+
+
+class Pictures(Array):
+    """Image files, decoded to the size and channels of the model's input."""
+
+    def __init__(self, paths: list[Path], spec: Input, name: str, log: Log) -> None:
+        self.paths, self.name, self.log = paths, name, log
+        first, wanted = _load(paths[0]), spec.shape or (None, None, None)
+        self.channels_first = len(wanted) == 3 and wanted[0] in MODES and wanted[2] not in MODES
+        self.channels_first &= wanted[-1] is not None or wanted[1:] == (None, None)
+        if self.channels_first:
+            wanted = (*wanted[1:], wanted[0])
+        height, width, channels = (*wanted, 1)[:3] if len(wanted) > 1 else (None, None, None)
+        channels = channels or (1 if first.mode in ("1", "L", "LA") else 3)
+        if len(wanted) > 3 or channels not in MODES:
+            raise GradscopeError(
+                f"{name} holds images, but the model's input '{spec.name}' has shape {spec.shape}, "
+                "not that of an image with 1, 3 or 4 channels."
+            )
+        self.size, self.mode = (height or first.height, width or first.width), MODES[channels]
+        shape: tuple[int, ...] = (*self.size, channels)
+        if self.channels_first:
+            shape = (channels, *self.size)
+        elif len(wanted) < 3:
+            shape = self.size if len(wanted) == 2 else (self.size[0] * self.size[1] * channels,)
+        self.shape = (len(paths), *shape)
+        self.dtype = np.dtype(np.uint8 if "int" in (spec.dtype or "") else np.float32)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        batch = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for position, row in enumerate(rows):
+            image = _load(self.paths[row])
+            if image.mode != self.mode:
+                self.log.note(f"{self.name}: images are converted to mode {self.mode}")
+                image = image.convert("RGBA").convert(self.mode)
+            if image.size[::-1] != self.size:
+                height, width = self.size
+                self.log.note(f"{self.name}: images are resized to {height} × {width} (bilinear)")
+            pixels = _resized(np.atleast_3d(np.asarray(image)), self.size)
+            pixels = pixels.transpose(2, 0, 1) if self.channels_first else pixels
+            pixels = pixels.round() if self.dtype == np.uint8 else pixels
+            batch[position] = pixels.reshape(self.shape[1:])
+        return batch
+
+
+class Folder(Contents):
+    def __init__(self, path: Path, options: DataOptions, resources: ExitStack) -> None:
+        if (path / "saved_model.pb").exists():
+            raise GradscopeError(f"{path} is a SavedModel, not data. The order is MODEL DATA.")
+        folder = _split_folder(path, options.split)
+        super().__init__(str(folder), options, resources)
+        if folder != path:
+            self.log.note(f"using {folder} (--split chooses among {listing(_subfolders(path))})")
+        self.classes = tuple(_subfolders(folder))
+        groups = [list(_images(folder / name)) for name in self.classes]
+        self.paths = [image for group in groups for image in group]
+        self.labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+        loose = [folder / name for name in sorted(os.listdir(folder)) if _is_image(name)]
+        if not self.paths:
+            self.paths, self.classes = loose, ()
+        elif loose:
+            self.log.note(f"{folder}: left out {len(loose)} image(s) that are in no class folder")
+        if not self.paths:
+            raise GradscopeError(
+                f"{folder} is a folder with no images ({listing(SUFFIXES)}).\n"
+                "Give a data file, or a folder with one subfolder of images for each class."
+            )
+        self.files += self.paths
+
+    def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
+        if self.options.x:
+            raise GradscopeError(f"--x does not apply to a folder of images, such as {self.name}.")
+        pictures = Pictures(self.paths, inputs[0] if inputs else Input("input"), self.name, log)
+        x = Field(f"the images in {self.name}", pictures, flat=True)
+        if not outputs:
+            return Selection(x)
+        y: Group | None = self.assign(self.options.y, outputs, "--y", self.field)
+        if y is None and self.classes:
+            label = f"the subfolders of {self.name}"
+            y = Field(label, MemoryArray(self.labels), flat=True, classes=self.classes)
+        missing = f"{self.name} has no subfolder for each class. Add them, or give --y FILE.npy."
+        return Selection(x, y, self.given_weights(), missing)
+
+
+def _split_folder(path: Path, split: str | None) -> Path:
+    """The folder itself, or its train or test part."""
+    names = _subfolders(path)
+    if not split and not all(keys.plain(name) in keys.SPLIT_NAMES for name in names):
+        return path
+    for wanted in [split] if split else keys.SPLIT_NAMES:
+        if found := keys.spelled(names, [""], wanted):
+            return path / found[0]
+    if split:
+        raise GradscopeError(f"{path} has no subfolder '{split}'. It has: {listing(names)}.")
+    return path
+
+
+def claims(path: Path, head: bytes | None) -> bool:
+    return head is None
+
+
+def holds_data(path: Path) -> bool:
+    """A stray folder of figures does not count: there must be classes, each with images."""
+    folder = _split_folder(path, None)
+    classes = _subfolders(folder)
+    for name in classes[:20]:
+        with os.scandir(folder / name) as entries:
+            if not any(_is_image(entry.name) for entry in entries):
+                return False
+    return len(classes) > 1
+
+
+def read(path: Path, options: DataOptions, resources: ExitStack) -> Folder:
+    return Folder(path, options, resources)

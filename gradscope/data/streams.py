@@ -1,0 +1,190 @@
+"""tf.data.Dataset and keras.utils.PyDataset.
+
+These may reshuffle or augment on every pass, so they are read exactly once, into temporary
+files. From then on a row number means one example.
+"""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from gradscope.data import limits
+from gradscope.data.arrays import Array, MemoryArray, is_text
+from gradscope.data.contents import Contents, Inputs
+from gradscope.data.live import is_several, open_live, to_numpy
+from gradscope.data.log import Log
+from gradscope.data.matching import Selection
+from gradscope.data.npyfile import FileBytes, RawArray
+from gradscope.data.options import DataOptions, rows_needed
+from gradscope.data.spec import Output
+from gradscope.errors import GradscopeError
+
+INFINITE = -1  # tf.data's cardinality; -2 is unknown
+BOUND = "Say how many rows to read, as in slice='0:1000'."
+
+
+def _is_tf_dataset(data: Any) -> bool:
+    return hasattr(data, "element_spec") and hasattr(data, "cardinality")
+
+
+def is_stream(data: Any) -> bool:
+    return _is_tf_dataset(data) or any(
+        base.__name__ in ("PyDataset", "Sequence") and "keras" in base.__module__
+        for base in type(data).__mro__
+    )
+
+
+def _mapped(function: Callable[[str, Any], Any], item: Any, path: str = "") -> Any:
+    """The same structure with the function applied to each leaf and its path."""
+    if isinstance(item, Mapping):
+        return {key: _mapped(function, part, f"{path}[{key!r}]") for key, part in item.items()}
+    if isinstance(item, tuple) or is_several(item):
+        return tuple(_mapped(function, part, f"{path}[{i}]") for i, part in enumerate(item))
+    return None if item is None else function(path, item)
+
+
+def _leaves(item: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    _mapped(found.__setitem__, item)
+    return found
+
+
+def _is_batched(dataset: Any, inputs: Inputs) -> bool:
+    specs = dataset.element_spec
+    shapes = [getattr(spec, "shape", None) for spec in _leaves(specs).values()]
+    known = [tuple(shape) for shape in shapes if shape is not None and shape.rank is not None]
+    if len(known) < len(shapes):  # from a Python function: look at an element
+        first = next(iter(dataset), ())
+        known = [to_numpy(leaf, "the dataset").shape for leaf in _leaves(first).values()]
+    if not known or () in known or len({shape[0] for shape in known} - {None}) > 1:
+        return False
+    x = known[: len(_leaves(specs[0] if isinstance(specs, tuple) else specs))]
+    wanted = [spec.shape for spec in inputs or () if spec.shape is not None]
+    if len(wanted) == len(x):
+        extra = sum(map(len, x)) - sum(map(len, wanted))
+        # An axis of size 1, missing or spare, could pass for the batch axis.
+        if not any(shape[-1:] == (1,) for shape in (*x, *wanted)) or extra < 0:
+            return extra > 0
+    return known[0][0] is None or _has_batch_step(dataset)
+
+
+def _has_batch_step(dataset: Any) -> bool:
+    """A batch of fixed size shows only in how the dataset was put together."""
+    kind = type(dataset).__name__
+    if "Unbatch" in kind or "Batch" in kind:
+        return "Unbatch" not in kind
+    return any(map(_has_batch_step, getattr(dataset, "_inputs", list)()))
+
+
+def _batches(data: Any, inputs: Inputs, needed: int | None) -> tuple[Iterator[Any], int]:
+    """The batches, and how many elements there are (negative when that is not known)."""
+    if _is_tf_dataset(data):
+        count = int(data.cardinality())
+        if _is_batched(data, inputs):
+            return iter(data), count
+        rows = data if needed is None else data.take(needed)
+        shapes = [getattr(spec, "shape", None) for spec in _leaves(data.element_spec).values()]
+        regular = all(shape is not None and shape.is_fully_defined() for shape in shapes)
+        return iter(rows.batch(64 if regular else 1)), count
+    try:
+        length = data.num_batches if hasattr(type(data), "num_batches") else len(data)
+    except (TypeError, NotImplementedError):
+        length = None
+    numbers = itertools.count() if length is None else range(length)
+    return (data[number] for number in numbers), INFINITE if length is None else length
+
+
+class Spool:
+    """One leaf of the batches, gathered end to end."""
+
+    def __init__(self, label: str, first: np.ndarray, resources: ExitStack) -> None:
+        self.label, self.tail, self.dtype = label, first.shape[1:], first.dtype
+        self.rows, self.texts = 0, list[np.ndarray]()
+        self.file = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+
+    def add(self, values: np.ndarray) -> int:
+        """Keep the rows, and give their size in bytes."""
+        text = is_text(self.dtype) and is_text(values.dtype)
+        if values.shape[1:] != self.tail or not (text or np.can_cast(values.dtype, self.dtype)):
+            raise GradscopeError(
+                f"row {self.rows} of {self.label} is {values.dtype} {values.shape[1:]}, but "
+                f"earlier rows are {self.dtype} {self.tail}.\nPad every batch to one shape, or "
+                "pass the batches one at a time to gradscope.Scope."
+            )
+        self.rows += len(values)
+        if text:
+            self.texts.append(values.astype(object))
+            return sum(map(len, values.flat))
+        return self.file.write(values.astype(self.dtype, copy=False).tobytes())
+
+    def array(self) -> Array:
+        if self.texts:
+            return MemoryArray(np.concatenate(self.texts))
+        source = FileBytes(self.file, self.label, 0, self.file.tell())
+        return RawArray(source, self.label, (self.rows, *self.tail), self.dtype)
+
+
+class Stream(Contents):
+    def __init__(self, data: Any, options: DataOptions, resources: ExitStack) -> None:
+        super().__init__("the dataset", options, resources)
+        self.data = data
+        self.gathered: Contents | None = None
+
+    def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
+        if self.gathered is None:
+            try:
+                self.gathered = open_live(self._gather(inputs), self.options, self.resources)
+                self.gathered.files = self.files
+            except (GradscopeError, MemoryError):
+                raise
+            except Exception as error:  # the user's own pipeline, or a full temporary folder
+                last = str(error).strip().partition("\n")[0][:300]
+                raise GradscopeError(
+                    f"reading the dataset failed with {type(error).__name__}: {last}"
+                ) from error
+        log.note("the dataset is read once: row numbers follow that pass, even if it reshuffles")
+        return self.gathered.select(inputs, outputs, log)
+
+    def _gather(self, inputs: Inputs) -> Any:
+        needed = rows_needed(self.options)
+        batches, count = _batches(self.data, inputs, needed)
+        if count == INFINITE and needed is None:
+            raise GradscopeError(f"the dataset repeats for ever.\n{BOUND}")
+        spools: dict[str, Spool] = {}
+        structure, rows, size = None, 0, 0
+        for batch in batches:
+            leaves = {
+                path: to_numpy(leaf, f"dataset element{path}")
+                for path, leaf in _leaves(batch).items()
+            }
+            if structure is None:
+                structure = batch
+                for path, first in leaves.items():
+                    spools[path] = Spool(f"dataset element{path}", first, self.resources)
+            lengths = {values.shape[:1] for values in leaves.values()}
+            if leaves.keys() != spools.keys() or len(lengths) != 1 or () in lengths:
+                shapes = [values.shape for values in leaves.values()]
+                raise GradscopeError(
+                    f"the batch at row {rows} of the dataset holds arrays of shapes {shapes}.\n"
+                    "Every batch needs the same arrays, of equal length."
+                )
+            size += sum(spools[path].add(values) for path, values in leaves.items())
+            rows += lengths.pop()[0]
+            if needed is not None and rows >= needed:
+                break
+            if needed is None and count < 0 and _endless(rows, size):
+                raise GradscopeError(
+                    f"the dataset does not know its length, and has not ended after {rows:,} "
+                    f"rows.\n{BOUND}"
+                )
+        if not rows:
+            raise GradscopeError("the dataset is empty.")
+        return _mapped(lambda path, _: spools[path].array(), structure)
+
+
+def _endless(rows: int, size: int) -> bool:
+    return rows > limits.STREAM_ROWS or size > limits.STREAM_BYTES
