@@ -61,8 +61,9 @@ def refuse_broadcast(signature: Signature, x: Sequence[Field], y: Sequence[Field
         ]
         if set(_open_sizes(field, wanted)) == {1} and min(steps, default=1) > 1:
             raise GradscopeError(
-                f"{field.label} has rows of shape {field.array.shape[1:]}, which would be broadcast "
-                f"over output '{spec.name}', of shape {spec.shape}.\nGive a label for each step."
+                f"{field.label} has rows of shape {field.array.shape[1:]}, which would be "
+                f"broadcast over output '{spec.name}', of shape {spec.shape}.\n"
+                "Give a label for each step."
             )
 
 

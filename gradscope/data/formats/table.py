@@ -10,13 +10,15 @@ import numpy as np
 from gradscope.data.arrays import Array
 from gradscope.data.columns import Columns
 from gradscope.data.formats.cells import number, plain_numbers
-from gradscope.data.formats.layout import SEPARATORS, Layout, find_layout
+from gradscope.data.formats.layout import SEPARATORS, find_layout
 from gradscope.data.formats.records import Records, decode, first_lines, open_text, wide_encoding
 from gradscope.data.log import Log
 from gradscope.data.options import DataOptions, rows_needed
 from gradscope.errors import GradscopeError
 
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+MARKUP = re.compile(r"\s*[(\[{<|]")  # a literal in code, or a table in Markdown
+HEAD_BYTES = 256 * 1024
 CELLS_AT_ONCE = 100_000
 
 
@@ -87,25 +89,28 @@ class Table(Columns):
         return Cells(self.records, columns, shape, dtype)
 
 
-def _looks_tabular(layout: Layout | None) -> bool:
+def _looks_tabular(lines: list[str]) -> bool:
     """Prose and code have commas too, but not the same number on each line, around numbers."""
-    if layout is None or layout.regularity < 0.8 or "number" not in layout.kinds:
+    if 2 * sum(bool(MARKUP.match(line)) for line in lines) > len(lines):
         return False
-    code = layout.titles > 8 or any(re.match(r"[\[{<]", name) for name in layout.names[:1])
-    return not code and not (layout.separator == "|" and not layout.names[0])
+    layout = find_layout(lines)
+    if layout is None or layout.titles > 8:
+        return False
+    return layout.regularity >= 0.8 and "number" in layout.kinds
 
 
 def _named_so(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".tsv", ".tab")
 
 
-def _layout(path: Path) -> Layout | None:
+def _lines(path: Path) -> list[str]:
+    """The first whole lines."""
     with path.open("rb") as file:
-        head = file.read(64 * 1024)
+        head = file.read(HEAD_BYTES)
     encoding = wide_encoding(head)
     text = head.decode(encoding, "replace") if encoding else decode(head)
     lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).readlines()
-    return find_layout(lines[:-1][:200] if len(lines) > 200 or len(head) == 64 * 1024 else lines)
+    return (lines[:-1] if len(head) == HEAD_BYTES else lines)[:200]
 
 
 def claims(path: Path, head: bytes | None) -> bool:
@@ -116,13 +121,13 @@ def claims(path: Path, head: bytes | None) -> bool:
     if re.match(rb"\s*(<!doctype|<html|<\?xml|[\[{]\s*[\"{\[])", head, re.IGNORECASE):
         return False
     # A table of text alone cannot be told from prose, so there the name decides.
-    return _named_so(path) or _looks_tabular(_layout(path))
+    return _named_so(path) or _looks_tabular(_lines(path))
 
 
 def holds_data(path: Path) -> bool:
-    layout = _layout(path)
+    layout = find_layout(_lines(path))
     if layout is None:  # a header longer than the sample, or blank lines
-        return path.stat().st_size > 64 * 1024
+        return path.stat().st_size > HEAD_BYTES
     # `show --csv` exports a table too, but a result is not data.
     exported = layout.names[:2] == ["index", "loss"]
     return not exported and (_named_so(path) or (len(layout.names) > 1 and layout.separator != " "))

@@ -1,0 +1,154 @@
+"""A table gives the same rows however it was saved, or an error that names the line."""
+
+import csv
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gradscope.data import Input, Output, Signature, is_data
+from gradscope.errors import GradscopeError
+from tests.data.support import same, signature, whole
+
+CLEAN = "length,width,mass,kind\n5.1,-3.25,1250.5,oak\n4.9,0.125,980,élm\n6,2.9,4300.75,ash\n"
+VALUES = np.array([[5.1, -3.25, 1250.5], [4.9, 0.125, 980], [6, 2.9, 4300.75]], np.float32)
+LINES = CLEAN.splitlines(keepends=True)
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+THREE = signature((3,))
+
+
+def read(folder, text, sig=THREE, **options):
+    path = folder / "table.csv"
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    return whole(path, sig, **({"y": ("kind",)} | options))
+
+
+def indexed(head):
+    return head + "".join(f"{i},{line}" for i, line in enumerate(LINES[1:]))
+
+
+VARIANTS = {
+    "clean": (CLEAN, "sorted order"),
+    "bom": (CLEAN.encode("utf-8-sig"), "BYTE-ORDER"),
+    "crlf": (CLEAN.replace("\n", "\r\n"), ""),
+    "cr": (CLEAN.replace("\n", "\r"), ""),
+    "no last newline": (CLEAN.rstrip(), ""),
+    "cp1252": (CLEAN.encode("cp1252"), ""),
+    "utf-16 tabs": (CLEAN.replace(",", "\t").encode("utf-16"), "UTF-16"),
+    "decomposed accent": (CLEAN.replace("é", "e\u0301"), ""),
+    "semicolons": (GERMAN, "decimal marks"),
+    "thousands": (GERMAN.replace("1250", "1.250").replace("4300", "4\xa0300"), "semicolons"),
+    "quoted thousands": (CLEAN.replace("1250.5", '"1,250.5"'), ""),
+    "excel hint": ("sep=;\n" + GERMAN, "semicolons"),
+    "title": ("Trees, measured\n\n" + CLEAN, "title"),
+    "padded title": ("Trees;;;\nExported;2024;;\n;;;\n" + GERMAN, "2 line(s) of title"),
+    "empty rows": (CLEAN.replace("oak\n", "oak\n\n,,,\n") + '"","","",""\n', "3 empty"),
+    "capitals and spaces": (CLEAN.replace("kind", "KIND").replace(",", " , "), ""),
+    "closing separator": (CLEAN.replace("\n", ",\n"), "left out"),
+    "pandas index": (indexed("," + LINES[0]), "index"),
+    "pandas index saved twice": (indexed("Unnamed: 0," + LINES[0]), "index"),
+    "row names from R": (indexed(LINES[0]), "index"),
+    "id column": (indexed("Id," + LINES[0]), "'Id'"),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_equal_the_clean_table(tmp_path, name):
+    text, note = VARIANTS[name]
+    batch, data = read(tmp_path, text)
+    same(batch.x[0], VALUES)
+    assert batch.y[0].tolist() == [1, 2, 0]
+    assert data.class_names == ("ash", "oak", "élm")
+    assert data.feature_names == ("length", "width", "mass")
+    assert note in "\n".join(data.notes) and not data.warnings
+    assert is_data((tmp_path / "table.csv").rename(tmp_path / "export.txt"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("0.125", "#DIV/0!"), r"row 1 .*line 3.*'#DIV/0!' in column 'width'"),
+        (CLEAN.replace("5.1", "5.1x"), r"row 0 .*'5.1x'"),
+        (CLEAN.replace("980", "9_80"), "'9_80'"),
+        (CLEAN.replace("980", '"9,8"'), "decimal mark"),
+        ("a;b;c;kind\n1,250;2;3;0\n2,500;2;3;1\n", "could be 1250 or 1.25"),
+        ("a;b;c;kind\n1.250;2;3;0\n2.500;2;3;1\n", "could be 1.25 or 1250"),
+        (CLEAN[:-10], "line 4 .*\n.* truncated"),
+        (CLEAN + '1,2,3,"oak\n', "line 5 .* never closed"),
+        (CLEAN + "1,2,3,\n", "row 3 .* no label"),
+        (CLEAN + "1,2,3,Oak\n", "names 4 classes, but the model has 3"),
+        (CLEAN.replace("width", "kind"), "several columns"),
+        (CLEAN.replace("kind", "tree"), "no column 'kind'.\n.*length, width, mass, tree"),
+        (indexed("age," + LINES[0]), "takes 3 .* has 4"),
+        (LINES[0], "no rows"),
+        ("\n \n", "empty"),
+    ],
+)
+def test_unclear_tables_name_the_cause(tmp_path, text, message):
+    with pytest.raises(GradscopeError, match=message):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("separator", [",", " ", "\t"])
+@pytest.mark.parametrize("header", ["", "a b c"])
+def test_numpy_savetxt_loses_no_row(tmp_path, separator, header):
+    path = tmp_path / "t.txt"
+    np.savetxt(path, VALUES, delimiter=separator, header=header.replace(" ", separator))
+    same(whole(path, signature((3,), labels="unused"))[0].x[0], VALUES)
+
+
+def test_one_column_of_decimal_commas(tmp_path):
+    batch, _ = read(tmp_path, "size\n1,5\n2,25\n", signature((1,), labels="unused"), y=())
+    same(batch.x[0], [[1.5], [2.25]])
+
+
+def test_class_numbers_do_not_depend_on_the_slice(tmp_path):
+    batch, _ = read(tmp_path, CLEAN, signature((3,), loss="categorical"), slice="0:1")
+    same(batch.y[0], [[0, 1, 0]])
+
+
+def test_too_few_classes_and_missing_values_warn(tmp_path):
+    batch, data = read(tmp_path, CLEAN.replace("ash", "oak").replace("2.9", "NA"))
+    assert np.isnan(batch.x[0][2, 1])
+    assert "names 2 classes" in data.warnings[0] and "row 2" in data.warnings[1]
+
+
+def test_a_slice_reads_no_further_than_it_needs(tmp_path):
+    text = "a,b,c,kind\n" + "1,2,3,0\n" * 20 + "broken\n"
+    assert len(read(tmp_path, text, slice="0:20")[0]) == 20
+
+
+def test_columns_for_several_inputs_and_a_picture(tmp_path):
+    text = 'p0,p1,p2,p3,note,label,sample_weight\n1,2,3,4,"a, ""b""\nc",1,0.5\n5,6,7,8,d,0,2\n'
+    inputs = (Input("image", (2, 2, 1), "float32"), Input("words", (), "string"))
+    sig = Signature(inputs, (Output("out", (1,), "binary"),))
+    batch, _ = read(tmp_path, text, sig, x=("words=note", "image=p*"), y=())
+    same(batch.x[0], np.arange(1, 9).reshape(2, 2, 2, 1))
+    assert batch.x[1].tolist() == ['a, "b"\nc', "d"]
+    same(batch.y[0], [[1], [0]])
+    same(batch.sample_weight[0], [0.5, 2])
+
+
+@settings(max_examples=100)
+@given(
+    rows=st.lists(st.tuples(*[st.floats(-1e6, 1e6, width=32)] * 3), min_size=1, max_size=8),
+    remark=st.text(' ab,;"\n\té', max_size=6),
+    separator=st.sampled_from(",;\t"),
+    mark=st.sampled_from(".,"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+)
+def test_written_tables_read_back(
+    tmp_path_factory, rows, remark, separator, mark, quoting, encoding
+):
+    path, rows = tmp_path_factory.mktemp("table") / "t.csv", [*rows, (0.5, 0.5, 0.5)]
+    with path.open("w", encoding=encoding, newline="") as file:
+        writer = csv.writer(file, delimiter=separator, quoting=quoting)
+        writer.writerow(["a", "b", "remark", "c", "y"])
+        for i, row in enumerate(rows):
+            a, b, c = (repr(value).replace(".", mark) for value in row)
+            writer.writerow([a, b, f"r{remark}", c, i % 3])
+    batch, _ = whole(path, THREE)
+    same(batch.x[0], np.array(rows, np.float32))
+    same(batch.y[0], np.arange(len(rows)) % 3)
