@@ -1,50 +1,35 @@
 """Opening saved models. Importing this does not import TensorFlow."""
 
-import hashlib
 import os
-import zipfile
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from gradscope.errors import GradscopeError
-from gradscope.models.runtime import import_tensorflow
+from gradscope.models.loading.copying import copy_model
+from gradscope.models.loading.layouts import identify
+from gradscope.models.loading.opening import Opened, open_model
+from gradscope.models.loading.saved import read_saved
+from gradscope.models.loading.weights import load_weights
 
-
-@dataclass
-class Opened:
-    model: Any
-    files: tuple[Path, ...] = ()
-    notes: list[str] = field(default_factory=list)
-    loss_problem: str | None = None
-    optimizer_problem: str | None = None
-
-    @cached_property
-    def digest(self) -> str | None:
-        return hashlib.sha256(self.files[0].read_bytes()).hexdigest() if self.files else None
-
-    def finish(self, example: Any) -> None:
-        if not self.model.built:
-            self.model(example)
+__all__ = ["Opened", "copy_model", "is_model", "is_weights", "load_weights_into", "open_model"]
 
 
 def is_model(path: str | os.PathLike[str]) -> bool:
+    """Whether a file or folder holds a whole model, judged by its content."""
+    return _is_whole(path) is True
+
+
+def is_weights(path: str | os.PathLike[str]) -> bool:
+    """Whether a path is a weights file or a checkpoint, judged by its content."""
+    return _is_whole(path) is False
+
+
+def _is_whole(path: str | os.PathLike[str]) -> bool | None:
     try:
-        with zipfile.ZipFile(path) as archive:
-            return "config.json" in archive.namelist()
-    except (OSError, zipfile.BadZipFile):
-        return False
+        return identify(path)[1].whole
+    except GradscopeError:
+        return None
 
 
-def open_model(
-    model: Any, *, code: str | None = None, trust: bool = False, optimizer: bool = False
-) -> Opened:
-    if not isinstance(model, str | os.PathLike):
-        return Opened(model)
-    if not is_model(model):
-        raise GradscopeError(f"{model} is not a Keras model file.")
-    import_tensorflow()
-    import keras
-
-    return Opened(keras.saving.load_model(model, safe_mode=not trust), (Path(model),))
+def load_weights_into(model: Any, path: str | os.PathLike[str]) -> None:
+    """Set every weight of a built model from a saved model, weights file or checkpoint."""
+    load_weights(model, read_saved(path))

@@ -1,0 +1,70 @@
+"""Creating a subclassed model's weights, which exist only once it has been called."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradscope.errors import GradscopeError
+from gradscope.models.loading.libraries import fresh_names
+from gradscope.models.loading.problems import explained
+from gradscope.models.loading.user_code import Code
+from gradscope.models.runtime import import_tensorflow
+
+
+def needs_data() -> GradscopeError:
+    return GradscopeError(
+        "the model creates its weights when it is first called, so it needs data.\n"
+        "Give a data file too."
+    )
+
+
+def has_graph(model: Any) -> bool:
+    """Whether a model was built from symbolic inputs, and so has all its weights."""
+    return bool(model.built and getattr(model, "inputs", None))
+
+
+def build(create: Callable[[], Any], example: Any, library: Any, code: Code | None) -> Any:
+    """Create a model and call it. Integers go in as they are and, failing that, as floats."""
+    tf = import_tensorflow()
+    running = code.running if code else explained
+
+    def attempt(convert: Callable[[Any], Any]) -> Any:
+        fix = "Check that the data is what the model takes."
+        with fresh_names(library), running("the model failed on the data", fix):
+            model = create()
+            model(tf.nest.map_structure(convert, example), training=False)
+        for layer in model._flatten_layers(include_self=False):
+            if getattr(layer, "stateful", False) and hasattr(layer, "cell"):
+                layer.reset_states()
+        return model
+
+    def as_float(values: Any) -> Any:
+        tensor = tf.convert_to_tensor(values)
+        return tensor if tensor.dtype == tf.string else tf.cast(tensor, library.backend.floatx())
+
+    try:
+        return attempt(tf.convert_to_tensor)
+    except GradscopeError:
+        with contextlib.suppress(GradscopeError):
+            return attempt(as_float)
+        raise
+
+
+def lost_arguments(model: Any) -> list[str]:
+    """The arguments of a subclass with no get_config. Keras 3 saves their defaults instead."""
+    kind = type(model)
+    if has_graph(model) or not kind.get_config.__module__.startswith("keras."):
+        return []
+    parameters = inspect.signature(kind.__init__).parameters.values()
+    return [p.name for p in parameters if p.default is not p.empty and p.name != "name"]
+
+
+def zeros_like_input(config: dict[str, Any]) -> np.ndarray | None:
+    """A row shaped like the one input that a saved model was built on, if the file says."""
+    shape = (config.get("build_config") or {}).get("input_shape")
+    if isinstance(shape, list) and shape and all(isinstance(size, int) for size in shape[1:]):
+        return np.zeros([1, *shape[1:]], "float32")
+    return None

@@ -1,0 +1,82 @@
+"""Keras 3 and Keras 2 (the tf-keras package), side by side in one process."""
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from gradscope.errors import missing_extra
+from gradscope.models.runtime import import_tensorflow
+
+
+def keras_library(version: int) -> Any:
+    """The module `keras` or, for version 2, `tf_keras`."""
+    if version == 2 and not has_keras2():
+        raise missing_extra("a model saved by Keras 2", "tf-keras", "keras2")
+    import_tensorflow()
+    return importlib.import_module("tf_keras" if version == 2 else "keras")
+
+
+def has_keras2() -> bool:
+    return importlib.util.find_spec("tf_keras") is not None
+
+
+def library_of(model: Any) -> Any:
+    """The Keras that a model belongs to, or None if it is no Keras model."""
+    imported = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    return next((lib for lib in imported if lib and isinstance(model, lib.Model)), None)
+
+
+def is_keras2(library: Any) -> bool:
+    return library.__name__ == "tf_keras"
+
+
+def private(library: Any, module: str) -> Any:
+    """One of a library's internal modules."""
+    return importlib.import_module(f"{library.__name__}.src.{module}")
+
+
+def hdf5_format(library: Any) -> Any:
+    """The internal module that reads .h5 files."""
+    if is_keras2(library):
+        return private(library, "saving.legacy.hdf5_format")
+    return private(library, "legacy.saving.legacy_h5_format")
+
+
+@contextlib.contextmanager
+def fresh_names(library: Any) -> Iterator[None]:
+    """Number generated layer names from zero, whatever else the process has built."""
+    if is_keras2(library):
+        counts = private(library, "backend").get_default_graph_uid_map()
+    else:
+        private(library, "utils.naming").uniquify("gradscope")  # creates the counter
+        state = private(library, "backend.common.global_state")
+        counts = state.get_global_attribute("object_name_uids")
+    before = dict(counts)
+    counts.clear()
+    try:
+        yield
+    finally:
+        for name, count in before.items():
+            counts[name] = max(count, counts.get(name, 0))
+
+
+@contextlib.contextmanager
+def archive_format(library: Any) -> Iterator[None]:
+    """Tell Keras 2 that it is reading a .keras file: some of its layers ask."""
+    if not is_keras2(library):
+        yield
+        return
+    flag = private(library, "saving.saving_lib")._SAVING_V3_ENABLED
+    before, flag.value = getattr(flag, "value", False), True
+    try:
+        yield
+    finally:
+        flag.value = before
+
+
+def is_traced(layer: Any) -> bool:
+    """Whether a layer stands in for a class that a SavedModel holds only as a graph."""
+    return any(kind.__name__.startswith("Revived") for kind in type(layer).__mro__)

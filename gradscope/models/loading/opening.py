@@ -1,0 +1,247 @@
+"""From a path or a live model to a built, compiled model with its saved weights."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from gradscope.errors import GradscopeError, listing
+from gradscope.models.loading import compiling
+from gradscope.models.loading.building import (
+    build,
+    has_graph,
+    lost_arguments,
+    needs_data,
+    zeros_like_input,
+)
+from gradscope.models.loading.layouts import Layout
+from gradscope.models.loading.libraries import (
+    fresh_names,
+    has_keras2,
+    is_traced,
+    keras_library,
+    library_of,
+)
+from gradscope.models.loading.reviving import Reviver
+from gradscope.models.loading.saved import Saved, read_saved
+from gradscope.models.loading.trust import check_config
+from gradscope.models.loading.user_code import Code, parse_code
+from gradscope.models.loading.weights import load_weights
+from gradscope.models.runtime import import_tensorflow
+
+
+@dataclass
+class Opened:
+    """A model and where it came from. Until `finish`, any field may still change."""
+
+    model: Any = None
+    files: tuple[Path, ...] = ()
+    notes: list[str] = field(default_factory=list)
+    loss_problem: str | None = None
+    optimizer_problem: str | None = None
+    _pending: Callable[[Any], None] | None = None
+
+    @cached_property
+    def digest(self) -> str | None:
+        """The SHA-256 of the model's and the code's files, end to end."""
+        digest = hashlib.sha256()
+        for path in self.files:
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        return digest.hexdigest() if self.files else None
+
+    def finish(self, example: Any) -> None:
+        """Build a model that is waiting for data, on a row or two of x (None if there is none)."""
+        if self._pending:
+            self._pending(example)
+            self._pending = None
+
+
+def open_model(
+    model: Any, *, code: str | None = None, trust: bool = False, optimizer: bool = False
+) -> Opened:
+    """Open a saved or live model. `optimizer` also restores its optimiser and that one's state."""
+    if not isinstance(model, str | os.PathLike):
+        return _open_live(model, optimizer)
+    code_path, name = parse_code(code) if code else (None, None)
+    saved = read_saved(model)
+    if not name and not saved.layout.whole:
+        raise GradscopeError(
+            f"{saved.path} holds weights, but not the model that they belong to.\n"
+            "Name its class, or a function that returns it: --code FILE.py:Name"
+        )
+    if not name and not trust:
+        check_config(saved.path, saved.config)
+    loader = _Loader(saved, code_path, name, trust, optimizer)
+    loader.in_either_keras(loader.start)
+    return loader.opened
+
+
+def _open_live(model: Any, optimizer: bool) -> Opened:
+    library = library_of(model)
+    if library is None:
+        raise GradscopeError(
+            f"the model must be a Keras model or a path, not a {type(model).__name__}.\n"
+            "Wrap a single layer in keras.Sequential; create a model class before passing it."
+        )
+    import_tensorflow()
+    opened = Opened(model)
+    if optimizer and getattr(model, "optimizer", None) is None:
+        opened.optimizer_problem = compiling.NO_OPTIMIZER
+
+    def call(example: Any) -> None:
+        if example is None:
+            raise needs_data()
+        build(lambda: model, example, library, None)
+        opened.notes.append("The model was not built yet, so its weights are freshly initialised.")
+
+    if not has_graph(model) and not (model.built and model.weights):
+        opened._pending = call
+    return opened
+
+
+class _Loader:
+    """Opens one file in two steps: all that needs no data, then the rest."""
+
+    def __init__(
+        self, saved: Saved, code_path: Path | None, name: str | None, trust: bool, optimizer: bool
+    ) -> None:
+        self.saved = saved
+        self.code_path = code_path
+        self.name = name
+        self.trust = trust
+        self.wants_optimizer = optimizer
+        self.opened = Opened()
+        self.versions = [saved.version]
+        if name:  # the code decides, and either Keras reads much of what the other wrote
+            both = [saved.version, 5 - saved.version]
+            self.versions = both if has_keras2() else [3]
+
+    def in_either_keras(self, step: Callable[[], None]) -> None:
+        """Take a step in the likelier Keras; if it fails in both, that one's error counts."""
+        try:
+            step()
+        except GradscopeError as error:
+            if len(self.versions) > 1:
+                self.versions.pop(0)
+                with contextlib.suppress(GradscopeError):
+                    return step()
+            if self.saved.version == 2 and not has_keras2() and self.name:
+                hint = "If the code was written for Keras 2: pip install tf-keras"
+                raise GradscopeError(f"{error}\n{hint}") from error
+            raise
+
+    def start(self) -> None:
+        library = keras_library(self.versions[0])
+        with fresh_names(library):
+            code = Code(self.code_path, library) if self.code_path else None
+            self.reviver = Reviver(self.saved, library, code, self.trust)
+            model = self.opened.model = self._create()
+        self._record_files()
+        self.opened._pending = None
+        if self.saved.layout is Layout.SAVED_MODEL and not self.name:
+            self._note_traced_layers(model)
+            return self._compile(model)
+        if has_graph(model):
+            return self._load(model)
+        if not self.name and model.weights:  # a subclass that Keras may have managed to build
+            with contextlib.suppress(GradscopeError):
+                return self._load(model)
+        self.opened._pending = lambda example: self.in_either_keras(partial(self._finish, example))
+
+    def _create(self) -> Any:
+        code, config = self.reviver.code, self.saved.config
+        if code and self.name:
+            return code.create(self.name, self._saved_arguments(self.name))
+        name = config["class_name"].rpartition(">")[2]
+        try:
+            model = self.reviver.model()
+        except GradscopeError:
+            # Keras passes `name` and `trainable` to a subclass whose __init__ may not take them.
+            if code and name in code.objects():
+                with contextlib.suppress(GradscopeError):
+                    return code.create(name, self._saved_arguments(name))
+            raise
+        if library_of(model) is None:
+            raise GradscopeError(f"{self.saved.path} holds a {name!r}, which is not a model.")
+        return model
+
+    def _saved_arguments(self, name: str) -> dict[str, Any]:
+        """What Keras recorded of the call to a class's __init__."""
+        config = self.saved.config
+        if config.get("class_name", "").rpartition(">")[2] != name:
+            return {}
+        failure, fix = f"the saved arguments of {name} failed", "Name a function that returns it."
+        with self.reviver.reviving(config.get("config") or {}, failure, fix) as arguments:
+            return self.reviver.library.saving.deserialize_keras_object(arguments)
+
+    def _finish(self, example: Any) -> None:
+        if self.reviver.library is not keras_library(self.versions[0]):
+            self.start()
+        if not self.opened._pending:
+            return
+        model = self.opened.model
+        if example is None:
+            example = zeros_like_input(self.saved.config)
+        if example is not None:
+            model = build(self._create, example, self.reviver.library, self.reviver.code)
+        elif not all(layer.built for layer in model._flatten_layers(include_self=False)):
+            raise needs_data()
+        model.built = True
+        self.opened.model = model
+        self._record_files()
+        self._load(model)
+
+    def _record_files(self) -> None:
+        code = self.reviver.code
+        self.opened.files = (*self.saved.files, *(code.files if code else ()))
+
+    def _note_traced_layers(self, model: Any) -> None:
+        if traced := [x.name for x in model._flatten_layers() if is_traced(x)]:
+            self.opened.notes.append(
+                f"{listing(traced)} ran from the saved graph, so layers inside cannot be reached. "
+                "Give the classes with --code to reach them."
+            )
+
+    def _load(self, model: Any) -> None:
+        load_weights(model, self.saved)
+        if not self.name and (lost := lost_arguments(model)):
+            self.opened.notes.append(
+                f"{type(model).__name__} has no get_config, so {listing(lost)} kept the default. "
+                "If training used others, name a function that returns it: --code FILE.py:Name."
+            )
+        self._compile(model)
+
+    def _compile(self, model: Any) -> None:
+        opened = self.opened
+        loss, optimizer = {}, None
+        try:
+            if self.wants_optimizer:
+                optimizer = compiling.saved_optimizer(self.reviver)
+        except GradscopeError as error:
+            opened.optimizer_problem = str(error)
+        own_optimizer = getattr(model, "optimizer", None) if self.name else None
+        try:
+            if loss := compiling.saved_loss(self.reviver):
+                compiling.compile_model(model, loss, optimizer or own_optimizer)
+        except GradscopeError as error:
+            loss = {}
+            if not (self.name and getattr(model, "loss", None)):  # the code may have compiled it
+                opened.loss_problem = str(error)
+        if optimizer and not loss and not own_optimizer:
+            compiling.compile_model(model, {}, optimizer)
+        if self.wants_optimizer and not opened.optimizer_problem:
+            self._restore_optimizer(model, has_one=bool(optimizer or own_optimizer))
+
+    def _restore_optimizer(self, model: Any, has_one: bool) -> None:
+        try:
+            if not has_one:
+                raise GradscopeError(compiling.NO_OPTIMIZER)
+            if not compiling.restore_optimizer(model, self.saved):
+                self.opened.notes.append("The file holds no optimiser state, so it starts afresh.")
+        except GradscopeError as error:
+            self.opened.optimizer_problem = str(error)

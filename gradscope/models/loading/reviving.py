@@ -1,0 +1,146 @@
+"""Turning saved configs into Keras objects, with the user's code and within their trust."""
+
+import contextlib
+import copy
+import importlib
+import importlib.util
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gradscope.errors import GradscopeError
+from gradscope.models.loading import trust
+from gradscope.models.loading.layouts import Layout
+from gradscope.models.loading.libraries import archive_format, is_keras2, private
+from gradscope.models.loading.limits import config_nodes
+from gradscope.models.loading.problems import explained
+from gradscope.models.loading.saved import Saved
+from gradscope.models.loading.user_code import Code
+from gradscope.models.runtime import import_tensorflow
+
+
+class Reviver:
+    """Builds the parts of one saved file. Each part is checked for code on its own."""
+
+    def __init__(self, saved: Saved, library: Any, code: Code | None, trusted: bool) -> None:
+        self.saved = saved
+        self.library = library
+        self.code = code
+        self.trusted = trusted
+        self.is_legacy = saved.layout in (Layout.HDF5, Layout.SAVED_MODEL)
+
+    def model(self) -> Any:
+        """The architecture, uncompiled. Only a SavedModel comes with its weights."""
+        library, path = self.library, self.saved.path
+        fix = "Custom layers need --code FILE.py, as they were when the model was saved."
+        with self.reviving(self.saved.config, f"Keras could not rebuild {path}", fix) as config:
+            if self.saved.layout is Layout.SAVED_MODEL:
+                if not self.trusted:
+                    trust.check_graph(path)
+                loader = private(library, "saving.legacy.save")
+                return loader.load_model(str(path.resolve()), compile=False)
+            if not self.is_legacy:
+                serialization = private(library, "saving.serialization_lib")
+                with archive_format(library), serialization.ObjectSharingScope():
+                    return serialization.deserialize_keras_object(config)
+            if is_keras2(library):
+                return library.models.model_from_config(config)
+            options = private(library, "legacy.saving.saving_options")
+            with options.keras_option_scope(use_legacy_config=True):
+                return private(library, "legacy.saving.saving_utils").model_from_config(config)
+
+    @contextlib.contextmanager
+    def reviving(self, config: Any, failure: str, fix: str) -> Iterator[Any]:
+        """Yield a config that is ready for Keras, in the scopes that deserialising it needs."""
+        library = self.library
+        with self.code.running(failure, fix) if self.code else explained(failure, fix):
+            config = copy.deepcopy(config)  # Keras writes into configs
+            if not self.trusted:
+                trust.check_config(self.saved.path, config)
+            custom = self._custom_objects(config)
+            if self.trusted:
+                custom |= self._stored_functions(config)
+            else:
+                self._check(config, custom)
+            if self.is_legacy:
+                module = "saving.legacy.saved_model" if is_keras2(library) else "legacy.saving"
+                config = private(library, f"{module}.json_utils").decode(json.dumps(config))
+            safe_mode = private(library, "saving.serialization_lib").SafeModeScope
+            custom_objects = library.utils.custom_object_scope(custom)
+            with custom_objects, safe_mode(not self.trusted), self._legacy_keras2_format():
+                yield config
+
+    @contextlib.contextmanager
+    def _legacy_keras2_format(self) -> Iterator[None]:
+        """Outside these scopes, Keras 2 turns a class that it does not know into a string."""
+        if not (self.is_legacy and is_keras2(self.library)):
+            yield
+            return
+        sharing = private(self.library, "saving.legacy.serialization").SharedObjectLoadingScope
+        options = private(self.library, "saving.legacy.saved_model.utils").keras_option_scope
+        with sharing(), options(save_traces=False, in_tf_saved_model_scope=True):
+            yield
+
+    def _check(self, config: Any, custom: dict[str, Any]) -> None:
+        if is_keras2(self.library):
+            trust.check_operator_layers(self.saved.path, config)
+            if self.is_legacy:  # these formats look names up in a table, and import nothing
+                return
+        trust.check_references(self.saved.path, config, self.library, custom)
+
+    def _custom_objects(self, config: Any) -> dict[str, Any]:
+        tf = import_tensorflow()
+        defined = self.code.objects() if self.code else {}
+        # A helper that happens to be called `softmax` must not replace the built-in activation.
+        reserved = () if self.is_legacy else dir(self.library.activations)
+        custom = {name: value for name, value in defined.items() if name not in reserved}
+        for node in config_nodes(config):
+            package = str(node.get("module")).partition(".")[0]
+            name = str(node.get("config") if node.get("class_name") == "function" else "")
+            if name in defined and package not in ("keras", "tf_keras"):
+                custom[name] = defined[name]
+            if package == "tensorflow" and name:  # activation=tf.nn.relu6: Keras cannot find it
+                found = (getattr(module, name, None) for module in (tf.nn, tf.math, tf))
+                if function := next(filter(trust.is_arithmetic, found), None):
+                    custom.setdefault(name, function)
+            for label in (name, str(node.get("registered_name")), str(node.get("class_name"))):
+                prefix, _, short = label.rpartition(">")
+                if prefix and short in defined:  # registered when saved, but not in this code
+                    custom[label] = defined[short]
+                if "keras_hub" in (package, prefix):
+                    _import_keras_hub()
+        return custom
+
+    def _stored_functions(self, config: Any) -> dict[str, Any]:
+        """Give stored bytecode its globals, which Keras does not save."""
+        nodes = [node for node in config_nodes(config) if trust.is_bytecode(node)]
+        if not nodes:
+            return {}
+        library = self.library
+        names = {"tf": import_tensorflow(), "np": np, "math": math}
+        names |= {"keras": library, "K": library.backend, "ops": getattr(library, "ops", None)}
+        if self.code:
+            names |= {k: v for k, v in self.code.namespace.items() if not k.startswith("__")}
+        if is_keras2(library):  # its Lambda takes globals from the custom objects
+            return names
+        functions = {}
+        for number, node in enumerate(nodes):
+            stored = node["config"]
+            parts = stored.get("value") or [stored[key] for key in ("code", "defaults", "closure")]
+            name = f"stored_function_{number}"
+            functions[name] = private(library, "utils.python_utils").func_load(*parts, globs=names)
+            node.update(class_name="function", config=name, module=None, registered_name=name)
+        return functions
+
+
+def _import_keras_hub() -> None:
+    """Importing it registers its classes."""
+    if importlib.util.find_spec("keras_hub") is None:
+        raise GradscopeError(
+            "the model is built from keras-hub's classes, and keras-hub is not installed.\n"
+            "Install it with: pip install keras-hub"
+        )
+    importlib.import_module("keras_hub")

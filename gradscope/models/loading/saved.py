@@ -1,0 +1,200 @@
+"""Reading what a model file says about itself, without building anything."""
+
+import contextlib
+import glob
+import io
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from gradscope.errors import GradscopeError
+from gradscope.models.loading import limits
+from gradscope.models.loading.layouts import CONFIG, METADATA, WEIGHTS, Layout, identify
+from gradscope.models.loading.libraries import keras_library, private
+from gradscope.models.loading.problems import reading
+
+
+@dataclass
+class Saved:
+    """A saved model, weights file or checkpoint that is within the limits."""
+
+    path: Path
+    layout: Layout
+    files: list[Path]
+    version: int = 3  # of the Keras that wrote it; for weights alone, the likelier one
+    config: dict[str, Any] = field(default_factory=dict)  # the architecture
+    training: dict[str, Any] = field(default_factory=dict)  # the arguments of compile()
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The prefix of the TensorFlow checkpoint that holds the weights, if one does."""
+        if self.layout is Layout.SAVED_MODEL:
+            return str(self.path.resolve() / "variables" / "variables")
+        if self.layout is Layout.CHECKPOINT:
+            return str(self.path.absolute().with_suffix(""))
+        return None
+
+    def hdf5(self) -> Path | io.BytesIO:
+        """The HDF5 file that holds the weights."""
+        if self.layout is not Layout.ARCHIVE:
+            return self.path / WEIGHTS if self.layout is Layout.FOLDER else self.path
+        with reading(self.path), limits.open_archive(self.path) as archive:
+            content = io.BytesIO(archive.read(WEIGHTS))
+            _check_hdf5(self.path, content)
+        return content
+
+    @contextlib.contextmanager
+    def assets(self) -> Iterator[Path | None]:
+        """The folder of vocabularies and the like, if the model has any."""
+        if self.layout is not Layout.ARCHIVE:
+            folder = self.path / "assets"
+            yield folder.resolve() if folder.is_dir() else None
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            with reading(self.path), limits.open_archive(self.path) as archive:
+                names = [name for name in archive.namelist() if name.startswith("assets/")]
+                archive.extractall(scratch, names)
+            yield Path(scratch, "assets") if names else None
+
+
+def read_saved(source: str | os.PathLike[str]) -> Saved:
+    """Identify and check a file. Only a SavedModel needs TensorFlow for this."""
+    path, layout = identify(source)
+    saved = Saved(path, layout, [path])
+    with reading(path):
+        _READERS[layout](saved)
+        for node in limits.config_nodes(saved.config):
+            if "class_name" in node:  # inner models need no optimiser, loss or metric
+                node.pop("compile_config", None)
+    return saved
+
+
+def _version(keras_version: object) -> int:
+    text = keras_version.decode() if isinstance(keras_version, bytes) else str(keras_version)
+    return 2 if text.startswith(("1.", "2.")) else 3
+
+
+def _files_under(folder: Path, *patterns: str) -> list[Path]:
+    return sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+
+
+def _check_hdf5(path: Path, source: Path | io.BytesIO) -> None:
+    with h5py.File(source, "r") as file:
+        limits.check_hdf5(path, file)
+
+
+def _read_json(path: Path, file: Any) -> dict[str, Any]:
+    with file:
+        return limits.parse_config(path, file.read(limits.MAX_CONFIG_BYTES + 1))
+
+
+def _set_config(saved: Saved, config: dict[str, Any], metadata: dict[str, Any]) -> None:
+    if not isinstance(config.get("class_name"), str):
+        raise ValueError("its config describes no model")
+    saved.config = config
+    saved.training = dict(config.get("compile_config") or {})
+    saved.version = _version(metadata.get("keras_version"))
+
+
+def _read_archive(saved: Saved) -> None:
+    with limits.open_archive(saved.path) as archive:
+        config = _read_json(saved.path, archive.open(CONFIG))
+        has_metadata = METADATA in archive.namelist()
+        metadata = _read_json(saved.path, archive.open(METADATA)) if has_metadata else {}
+    _set_config(saved, config, metadata)
+
+
+def _read_folder(saved: Saved) -> None:
+    path = saved.path
+    saved.files = _files_under(path, CONFIG, METADATA, WEIGHTS, "assets/**/*")
+    _check_hdf5(path, path / WEIGHTS)
+    metadata = _read_json(path, (path / METADATA).open("rb")) if (path / METADATA).exists() else {}
+    _set_config(saved, _read_json(path, (path / CONFIG).open("rb")), metadata)
+
+
+def _read_hdf5(saved: Saved) -> None:
+    with h5py.File(saved.path, "r") as file:
+        limits.check_hdf5(saved.path, file)
+        attrs = file.attrs
+        if saved.layout is Layout.WEIGHTS:  # only Keras 3 records the names of layers
+            saved.version = 2 if "vars" in file and "name" not in file["vars"].attrs else 3
+            return
+        version = attrs.get("keras_version", "1.0")
+        saved.version = _version(version)
+        if saved.layout is Layout.HDF5:
+            config = limits.parse_config(saved.path, attrs["model_config"])
+            _set_config(saved, config, {"keras_version": version})
+            saved.training = limits.parse_config(saved.path, attrs.get("training_config", "{}"))
+
+
+def _read_shards(saved: Saved) -> None:
+    index = _read_json(saved.path, saved.path.open("rb"))["weight_map"]
+    names = {n for entry in index.values() for n in ([entry] if isinstance(entry, str) else entry)}
+    for name in sorted(names):
+        if Path(name).name != name:
+            raise ValueError(f"the shard {name!r} is outside its folder")
+        saved.files.append(saved.path.with_name(name))
+        _check_hdf5(saved.path, saved.files[-1])
+
+
+def _read_checkpoint(saved: Saved) -> None:
+    parts = _files_under(saved.path.parent, glob.escape(saved.path.stem) + ".data-*-of-*")
+    if not parts:
+        raise GradscopeError(
+            f"the checkpoint {saved.path} has no {saved.path.stem}.data-* file beside it.\n"
+            "Copy all of a checkpoint's files together."
+        )
+    saved.files += parts
+    with saved.path.open("rb") as index:  # these attributes exist only in Keras 3
+        is_new = re.search(rb"_kernel|_embeddings|_operations|_functional", index.read(1 << 20))
+    saved.version = 3 if is_new else 2
+
+
+def _read_saved_model(saved: Saved) -> None:
+    path = saved.path
+    saved.version = 2
+    saved.files = _files_under(path, "*.pb", "variables/*", "assets/**/*")
+    if not (path / "variables" / "variables.index").is_file():
+        raise ValueError("it has no variables/variables.index")
+    described = path / "keras_metadata.pb"
+    if described.is_file():
+        limits.check_config_size(path, described.stat().st_size)
+        loader = private(keras_library(2), "saving.legacy.saved_model.load")
+        metadata = loader.saved_metadata_pb2.SavedMetadata.FromString(described.read_bytes())
+        texts = [node.metadata for node in metadata.nodes]
+    else:
+        texts = [node.user_object.metadata for node in read_graph(path).object_graph_def.nodes]
+    nodes = [limits.parse_config(path, text) for text in texts if text]
+    if not nodes:
+        raise ValueError("it describes no layers")
+    saved.training = nodes[0].get("training_config") or {}
+    for node in nodes:
+        node.pop("training_config", None)
+    saved.config = {"class_name": nodes[0]["class_name"], "nodes": nodes}
+
+
+def read_graph(path: Path) -> Any:
+    """The MetaGraphDef of a SavedModel."""
+    keras_library(2)
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    with reading(path):
+        return SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0]
+
+
+_READERS = {
+    Layout.ARCHIVE: _read_archive,
+    Layout.FOLDER: _read_folder,
+    Layout.HDF5: _read_hdf5,
+    Layout.SAVED_MODEL: _read_saved_model,
+    Layout.WEIGHTS: _read_hdf5,
+    Layout.SHARDS: _read_shards,
+    Layout.HDF5_WEIGHTS: _read_hdf5,
+    Layout.CHECKPOINT: _read_checkpoint,
+}
