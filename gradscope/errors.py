@@ -1,6 +1,7 @@
 """The one error that users meet, and the wording that its messages share."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 
 
@@ -26,3 +27,14 @@ def missing_extra(purpose: str, package: str, extra: str) -> GradscopeError:
         f"{purpose} needs the package {package}, which is not installed.\n"
         f"Install it with: pip install {package}   (or, in a checkout: pip install '.[{extra}]')"
     )
+
+
+def check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise GradscopeError(f"--{option} cannot be {value!r}. Use one of: {listing(choices)}.")
+
+
+def check_count(option: str, value: object) -> None:
+    """Refuse anything but None or a positive whole number."""
+    if value is not None and not (isinstance(value, numbers.Integral) and int(value) > 0):
+        raise GradscopeError(f"--{option} must be a whole number from 1 up, not {value!r}.")

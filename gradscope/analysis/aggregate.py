@@ -1,0 +1,120 @@
+"""`aggregate`: one gradient for each weight, over all the rows."""
+
+from typing import Any
+
+import numpy as np
+
+from gradscope.analysis import describe
+from gradscope.data import Batch
+from gradscope.engine.objectives import Loss
+from gradscope.engine.request import Form, Request, check_reduction
+from gradscope.models.patterns import Patterns
+from gradscope.run.job import Job, Step
+from gradscope.run.loop import run
+from gradscope.run.reducers import Moments, Sum, Totals
+from gradscope.run.setup import Setup
+from gradscope.store import Result, Writer
+
+_COMPARED_ROWS = 64
+
+
+def aggregate(
+    model: Any,
+    data: Any,
+    *,
+    weights: Patterns = None,
+    reduction: str = "mean",
+    stats: bool = False,
+    **options: Any,
+) -> Result:
+    """The mean or sum of the examples' gradients plus the penalty's, or Keras's batch gradient."""
+    check_reduction(reduction)
+    arguments = {"weights": weights, "reduction": reduction, "stats": stats}
+    return run(Aggregate, model, data, arguments, options)
+
+
+class Aggregate(Job):
+    command = "aggregate"
+
+    def __init__(self, setup: Setup, weights: Patterns, reduction: str, stats: bool) -> None:
+        super().__init__(setup)
+        self.reduction, self.stats = reduction, stats
+        self.weights, self.left_out = self.engine.weights(weights, setup.options.include_frozen)
+        forms: list[Form] = ["sum", "spread"] if stats else ["sum"]
+        self.program = setup.program(Request(self.weights, frozenset(forms)))
+
+    def nbytes(self) -> int:
+        return super().nbytes() + self.weight_bytes() * (1 + self.stats)
+
+    def step(self, batch: Batch) -> Step:
+        step, results = self.run(batch)
+        for (group, name), total in results.items():
+            if group == "sum" and self.stats:
+                count = np.asarray(float(len(batch)))
+                step.totals[name,] = Moments(count, total, results["spread", name])
+            elif group == "sum":
+                step.totals[name,] = Sum(total)
+        return step
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        engine, rows = self.engine, len(self.setup.data)
+        penalty = engine.penalty(self.weights, engine.feed(self.setup.first()))
+        gradients = self._reduced(totals, penalty)
+        for name, gradient in gradients.items():
+            attributes: dict[str, Any] = {}
+            if (name,) not in totals:
+                attributes["note"] = "from the weight penalty alone"
+            elif self.stats:
+                moments = totals[name,]
+                with np.errstate(all="ignore"):
+                    noise = np.sqrt(moments.spread.sum() / rows)
+                    attributes["snr"] = float(np.linalg.norm(moments.total / rows) / noise)
+                attributes["method"] = self.program.methods["weight", name]
+                describe.put_weight(
+                    writer, engine, ("variance", name), moments.spread / rows, note=None
+                )
+            describe.put_weight(writer, engine, ("aggregate", name), gradient, **attributes)
+        for name, gradient in penalty.items():
+            describe.put_weight(writer, engine, ("penalty", name), gradient, note=None)
+        reasons = self.left_out | describe.weight_reasons(self.program)
+        reasons = {name: reason for name, reason in reasons.items() if name not in gradients}
+        describe.list_missing_weights(writer, engine, "aggregate", reasons)
+        if self.reduction != "batch":
+            describe.note_slow_path(writer, self.program)
+        self._compare_with_batch(writer)
+
+    def _reduced(self, totals: Totals, penalty: dict[str, Any]) -> dict[str, Any]:
+        rows = len(self.setup.data)
+        if self.reduction == "batch":
+            feed = self.engine.feed(self.setup.first(rows))
+            results = self.engine.as_one_batch(self.weights, feed)
+            return {key[1]: value for key, value in results.items() if key[0] == "aggregate"}
+        gradients = {}
+        for name in self.weights:
+            parts = [np.asarray(penalty[name])] if name in penalty else []
+            if reducer := totals.get((name,)):
+                total = reducer.total if self.stats else reducer.value
+                parts.append(total / rows if self.reduction == "mean" else total)
+            if parts:
+                gradients[name] = sum(parts)
+        return gradients
+
+    def _compare_with_batch(self, writer: Writer) -> None:
+        """Warn where Keras's loss for a batch is not the mean of its rows' losses."""
+        engine, survey = self.engine, self.engine.survey
+        batch = self.setup.first(max(2, min(_COMPARED_ROWS, self.program.batch_size)))
+        if len(batch) < 2 or not isinstance(engine.objective, Loss):
+            return
+        mean = self.run(batch)[0].rows["examples", "loss"].mean(dtype=np.float64)
+        together = float(
+            engine.as_one_batch((), engine.feed(batch), penalty=False)["batch", "loss"]
+        )
+        random = survey.run.seeds_drawn or survey.unseeded
+        tolerance = 0.5 if random else 1e-2 if survey.precision == 2 else 1e-4
+        if abs(together - mean) > tolerance * max(abs(together), abs(mean)) + 1e-6:
+            writer.warn(
+                f"--reduction mean and batch differ for this model: on the first {len(batch)} rows "
+                f"the mean loss is {mean:.5g}, and Keras's loss for them as one batch is "
+                f"{together:.5g}. Masks, ignored classes, a summed loss or add_loss term, and "
+                "losses such as Dice do this. Training follows --reduction batch."
+            )

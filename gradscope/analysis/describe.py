@@ -1,0 +1,84 @@
+"""What a result says about each tensor: its size, its method, and why it is odd or absent."""
+
+from typing import Any
+
+import numpy as np
+
+from gradscope.engine.engine import Engine
+from gradscope.engine.program import Program
+from gradscope.errors import listing
+from gradscope.run.reducers import Size
+from gradscope.store import Key, Writer
+
+_ZERO = (
+    "all zero, as behind dead or saturated units, zero weights, masks or zero sample weights; "
+    "`gradscope doctor` says which"
+)
+
+
+def row_squares(values: np.ndarray) -> np.ndarray:
+    flat = values.reshape(len(values), -1)
+    return np.einsum("ij,ij->i", flat, flat, dtype=np.float64)
+
+
+def size_attributes(size: Size, note: str | None = None) -> dict[str, Any]:
+    remarks = [note] if note else []
+    if size.bad_rows:
+        more = f" and {size.bad_rows - len(size.first_bad)} more" if size.bad_rows > 5 else ""
+        rows = f"row{'s' if size.bad_rows > 1 else ''} {listing(size.first_bad)}{more}"
+        remarks.append(f"NaN or infinite in {rows}; `gradscope doctor` finds where it starts")
+    elif size.squares == 0:
+        remarks.append(_ZERO)
+    return {"norm": float(np.sqrt(size.squares)), "note": "; ".join(remarks) or None}
+
+
+def whole_attributes(values: np.ndarray) -> dict[str, Any]:
+    """The norm and note of a tensor that has no row axis."""
+    norm = float(np.sqrt(row_squares(values[None])[0]))
+    bad = "NaN or infinite; `gradscope doctor` finds the rows and where it starts"
+    return {"norm": norm, "note": _ZERO if norm == 0 else None if np.isfinite(norm) else bad}
+
+
+def weight_attributes(engine: Engine, name: str) -> dict[str, Any]:
+    weight = engine.names.weights[name]
+    return {"weight_index": weight.index, "source_shape": weight.shape}
+
+
+def list_missing_weights(
+    writer: Writer, engine: Engine, group: str, reasons: dict[str, str]
+) -> None:
+    for name, weight in engine.names.weights.items():
+        if name in reasons:
+            writer.describe((group, name), weight_index=weight.index)
+            writer.missing((group, name), reasons[name], weight.shape)
+
+
+def weight_reasons(program: Program) -> dict[str, str]:
+    return {key[1]: reason for key, reason in program.row.missing.items() if key[0] == "weight"}
+
+
+def put_weight(writer: Writer, engine: Engine, key: Key, values: Any, **attributes: Any) -> None:
+    values = np.asarray(values, engine.subject.dtype.name)
+    writer.put(key, values)
+    writer.describe(
+        key, **weight_attributes(engine, key[1]) | whole_attributes(values) | attributes
+    )
+
+
+def describe_rows(writer: Writer, program: Program, sizes: dict[Key, Size]) -> None:
+    """Describe tensors taken at layers or inputs, and list those that have no gradient."""
+    row = program.row
+    for key, size in sizes.items():
+        attributes = size_attributes(size, row.notes.get(key))
+        writer.describe(key, source_shape=row.shapes.get(key), **attributes)
+    for key, reason in row.missing.items():
+        writer.missing(key, reason)
+    note_slow_path(writer, program)
+
+
+def note_slow_path(writer: Writer, program: Program) -> None:
+    if program.rows_mix:
+        writer.warn(
+            "A row's result depends on the other rows in its batch, so some layer mixes rows. "
+            "Each row was computed alone, as a batch of one."
+        )

@@ -1,0 +1,94 @@
+"""`shapes`: the form in which TensorFlow gives each weight's gradient, and why."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradscope.analysis.describe import weight_reasons
+from gradscope.engine.objectives import NoLoss
+from gradscope.engine.request import Request
+from gradscope.models.patterns import Patterns
+from gradscope.run.options import Options
+from gradscope.run.setup import Setup
+from gradscope.store import Result
+
+
+def shapes(model: Any, data: Any = None, *, weights: Patterns = None, **options: Any) -> Result:
+    """Explain one batch's gradients. The entries are in `result.records["shapes"]`."""
+    parsed = Options.parse(options)
+    notes = []
+    try:
+        setup = Setup(model, data, parsed, made_up=True)
+    except NoLoss:
+        setup = Setup(model, data, replace(parsed, of="output"), made_up=True)
+        notes.append("The model has no loss, so these are gradients of the sum of its outputs.")
+    with setup, setup.writer("shapes", {"weights": weights}) as writer:
+        entries = _entries(setup, weights, real=data is not None)
+        found = [entry["shape"] for entry in entries if entry["kind"] != "none"]
+        per_row = len(setup.data) * setup.engine.subject.dtype.size
+        sizes = {
+            "rows": len(setup.data),
+            "full_bytes": per_row * sum(map(math.prod, found)),
+            "norms_bytes": per_row * len(found),
+        }
+        writer.record("shapes", entries)
+        writer.record("sizes", sizes)
+        for text in [*notes, *setup.opened.notes, *setup.data.notes]:
+            writer.note(text)
+        for text in setup.data.warnings:
+            writer.warn(text)
+        return writer.commit()
+
+
+def _entries(setup: Setup, patterns: Patterns, real: bool) -> list[dict[str, Any]]:
+    engine = setup.engine
+    chosen, reasons = engine.weights(patterns, setup.options.include_frozen)
+    program = engine.program(Request(chosen, frozenset(["sum"])), engine.feed(setup.first()))
+    reasons |= weight_reasons(program)
+    batch = setup.first(setup.options.batch_size or program.batch_size)
+    results = engine.as_one_batch(chosen, engine.feed(batch))
+
+    entries = []
+    for name, weight in engine.names.weights.items():
+        entry: dict[str, Any] = {"name": name, "kind": "dense", "shape": list(weight.shape)}
+        if ("indices", name) in results:
+            indices = np.asarray(results["indices", name])
+            entry |= _slices(weight.shape, indices, len(batch), real)
+        elif ("aggregate", name) in results:
+            if name in program.row.sparse:
+                entry["explanation"] = [
+                    "The lookup alone would give IndexedSlices; its regulariser makes it dense."
+                ]
+        elif name in reasons:
+            entry |= {"kind": "none", "reason": reasons[name]}
+        else:
+            continue
+        entries.append(entry)
+    return entries
+
+
+def _slices(shape: tuple[int, ...], indices: np.ndarray, rows: int, real: bool) -> dict[str, Any]:
+    values = (len(indices), *shape[1:])
+    unique = len(np.unique(indices))
+    count = f"{rows} rows × {len(indices) // rows} ids" if len(indices) % rows == 0 else "the batch"
+    touched = (
+        f"Those {len(indices):,} lookups touch {unique:,} of the table's {shape[0]:,} rows"
+        if real
+        else "Give DATA to count the table's rows that are really touched"
+    )
+    return {
+        "kind": "indexed_slices",
+        "values_shape": list(values),
+        "unique_rows": unique if real else None,
+        "explanation": [
+            f"TensorFlow gives IndexedSlices, whose values have shape {values}: one row for each "
+            f"lookup in {count}, not one for each row of the table.",
+            f"{touched}. Repeats are not summed, so a norm or mean of .values is wrong.",
+            f"tf.convert_to_tensor(gradient) gives the dense {shape} gradient, which is what "
+            "gradscope stores.",
+            "Apply it with optimizer.apply_gradients([(dense, weight)]); Adam and RMSprop can "
+            "step differently on the unsummed repeats.",
+        ],
+    }

@@ -1,0 +1,200 @@
+"""A first trace on a batch of one, to learn what the model takes, gives and does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from gradscope.data.spec import Input
+from gradscope.engine import graphs
+from gradscope.engine.failures import explained
+from gradscope.engine.forward import Forward, Taps, forward, is_float
+from gradscope.engine.graphs import Tensors, Traced
+from gradscope.engine.subject import Subject
+from gradscope.models import dialect, ports
+from gradscope.models.isolation import is_stateful
+
+_SCALING_OPS = {"Mul", "RealDiv", "Sub", "DivNoNan"}
+_UNSEEDED_OPS = {
+    "Multinomial",
+    "RandomGamma",
+    "RandomPoissonV2",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "RngReadAndSkip",
+    "TruncatedNormal",
+}
+_WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "RngReadAndSkip"}
+
+
+class Survey:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        declared = ports.declared_inputs(subject.model)
+        if declared is None:
+            arrays = ports.flatten_example(subject.example)
+            inputs = [Input(name, None, _dtype(array, subject)) for name, array in arrays.items()]
+            shapes = [array.shape[1:] for array in arrays.values()]
+        else:
+            inputs, shapes = list(declared), [array.shape[1:] for array in subject.example]
+
+        with explained(f"the model cannot run on rows of shape {', '.join(map(str, shapes))}"):
+            try:
+                self.run = self._trace(inputs, shapes)
+            except Exception:
+                if declared or not any(tf.as_dtype(port.dtype).is_integer for port in inputs):
+                    raise
+                inputs = [_as_float(port, subject) for port in inputs]  # integer pixels
+                self.run = self._trace(inputs, shapes)
+
+        run = self.run
+        self.output_names = ports.output_names(subject.model, run.structure)
+        from_data = graphs.downstream(run.x)
+        self.constant_terms = {n for n, t in enumerate(run.terms) if t.op not in from_data}
+        self._stand_ins: dict[str, dict[str, tuple[str, int]]] = {}
+        self.op_types = graphs.op_types(run.graph)
+        self.inputs = tuple(map(self._described, inputs, run.x))
+
+    def _trace(self, inputs: list[Input], shapes: list[tuple[int, ...]]) -> Forward:
+        runs = []
+
+        def call(feed: Tensors) -> Tensors:
+            with forward(self.subject, feed, Taps()) as run:
+                runs.append(run)
+            return {}
+
+        like: Tensors = {("index",): tf.TensorSpec((1,), tf.int64)}
+        for port, shape in zip(inputs, shapes, strict=True):
+            like["x", port.name] = tf.TensorSpec((1, *shape), port.dtype)
+        self._traced = Traced(call, like, rows=1)  # kept, because it owns the graph
+        return runs[-1]
+
+    def _described(self, port: Input, x: Any) -> Input:
+        copies = graphs.copies(x)
+        sizes = [
+            call.layer.input_dim
+            for calls in self.run.calls.values()
+            for call in calls
+            if dialect.is_a(call.layer, "Embedding") and any(call.input is c for c in copies)
+        ]
+        rescales = any(op.type in _SCALING_OPS for c in copies for op in c.consumers()) or any(
+            dialect.is_a(layer, "Rescaling", "Normalization")
+            for layer in self.subject.names.layers.values()
+        )
+        return replace(port, vocabulary=min(sizes, default=None), rescales=rescales)
+
+    def stand_ins(self, name: str) -> dict[str, tuple[str, int]]:
+        """For an input of ids, the (layer, call number) of each embedding that stands in for it."""
+        if name not in self._stand_ins:
+            self._stand_ins[name] = numbered(name, self._embeddings(self.run.feed["x", name]))
+        return self._stand_ins[name]
+
+    def _embeddings(self, x: Any) -> list[tuple[str, int]]:
+        if is_float(x) and graphs.has_gradient_path(x, self.run.outputs):
+            return []
+        reached = graphs.downstream([x])
+        return [
+            (layer, number)
+            for layer, calls in self.run.calls.items()
+            for number, call in enumerate(calls)
+            if dialect.is_a(call.layer, "Embedding")
+            and is_float(call.outputs[0])
+            and call.input.op in reached
+            and call.outputs[0].shape.rank == call.input.shape.rank + 1  # not a tied output layer
+        ]
+
+    def activation(self, position: int) -> Literal["softmax", "sigmoid"] | None:
+        """The final activation of an output, where Keras would see through it to the logits."""
+        output = self.run.outputs[position]
+        if dialect.logits_of(output) is None:
+            return None
+        return "sigmoid" if graphs.origin(output).op.type == "Sigmoid" else "softmax"
+
+    @property
+    def has_own_terms(self) -> bool:
+        """Whether some `add_loss` term is one number for the batch, with no row's share known."""
+        return len(self.run.terms) - len(self.constant_terms) > len(self.run.activities)
+
+    @property
+    def unseeded(self) -> bool:
+        return bool(self.op_types & _UNSEEDED_OPS)
+
+    @property
+    def has_loops(self) -> bool:
+        return bool(self.op_types & {"While", "StatelessWhile"})
+
+    @property
+    def pads_to_batch(self) -> bool:
+        """Whether a tokeniser gives each batch the length of its longest row."""
+        return any(
+            not tensor.dtype.is_floating and None in tuple(tensor.shape or ())[1:]
+            for calls in self.run.calls.values()
+            for call in calls
+            for tensor in call.outputs
+            if isinstance(tensor, tf.Tensor | tf.RaggedTensor)
+        )
+
+    @property
+    def written(self) -> list[tf.Variable]:
+        """Variables that the model's own code may assign to, behind Keras's back."""
+        return list(self.run.graph.variables) if self.op_types & _WRITING_OPS else []
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Put back whatever the model's own code assigns."""
+        before = [(variable, variable.numpy()) for variable in self.written]
+        try:
+            yield
+        finally:
+            for variable, value in before:
+                variable.assign(value)
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.constant_terms) or dialect.has_regularizers(self.subject.names.everything)
+
+    @property
+    def precision(self) -> int:
+        """The size in bytes of the coarsest floats that a layer gives."""
+        outputs = (t for calls in self.run.calls.values() for call in calls for t in call.outputs)
+        return min([self.subject.dtype.size, *(t.dtype.size for t in outputs if is_float(t))])
+
+    def warnings(self) -> list[str]:
+        found = []
+        if any(map(is_stateful, self.subject.names.layers.values())):
+            found.append(
+                "A stateful RNN starts from a zero state for each row, to keep rows apart."
+            )
+        if self.unseeded:
+            found.append(
+                "The model draws from tf.random, which --seed does not control, so results differ "
+                "from run to run. Draws from keras.random are repeatable."
+            )
+        if self.written:
+            found.append(
+                "The model assigns to its variables as it runs. They are put back after each "
+                "batch, but within a batch a row may see what an earlier row wrote."
+            )
+        return found
+
+
+def numbered(name: str, items: list[Any]) -> dict[str, Any]:
+    """Name a layer's several calls or outputs name:0, name:1 and so on."""
+    if len(items) == 1:
+        return {name: items[0]}
+    return {f"{name}:{number}": item for number, item in enumerate(items)}
+
+
+def _dtype(array: np.ndarray, subject: Subject) -> str:
+    if array.dtype.kind in "OSU":
+        return "string"
+    return str(array.dtype.name if array.dtype.kind in "iub" else subject.dtype.name)
+
+
+def _as_float(port: Input, subject: Subject) -> Input:
+    return replace(port, dtype=subject.dtype.name) if tf.as_dtype(port.dtype).is_integer else port

@@ -1,0 +1,100 @@
+"""The small differences between Keras 3 and Keras 2 (the tf-keras package)."""
+
+import importlib
+from typing import Any
+
+import tensorflow as tf
+
+
+def is_keras2(thing: Any) -> bool:
+    return any(cls.__module__.startswith("tf_keras.") for cls in type(thing).__mro__)
+
+
+def keras_of(thing: Any) -> Any:
+    """The Keras package that a model, layer or loss belongs to."""
+    return importlib.import_module("tf_keras" if is_keras2(thing) else "keras")
+
+
+def tree_of(model: Any) -> Any:
+    """The module that flattens this model's inputs and outputs in the model's own order."""
+    return tf.nest if is_keras2(model) else keras_of(model).tree
+
+
+def is_a(layer: Any, *class_names: str) -> bool:
+    """Whether the layer is one of these Keras layers, or a subclass of one."""
+    layers = keras_of(layer).layers
+    return any(isinstance(layer, getattr(layers, name, ())) for name in class_names)
+
+
+def plain_type(layer: Any) -> str | None:
+    """The class name of a built-in layer that computes just what its class says."""
+    name = type(layer).__name__
+    altered = (
+        getattr(keras_of(layer).layers, name, None) is not type(layer)
+        or "call" in vars(layer)
+        or getattr(layer, "lora_enabled", False)
+        or getattr(layer, "quantization_mode", None)
+    )
+    return None if altered else name
+
+
+def is_graph_model(layer: Any) -> bool:
+    """Whether this is a Functional or Sequential model, whose layers go by their own names."""
+    return (
+        isinstance(layer, keras_of(layer).Sequential)
+        or hasattr(layer, "_inputs_struct")
+        or bool(getattr(layer, "_is_graph_network", False))
+    )
+
+
+def children(layer: Any) -> list[Any]:
+    """The layers directly inside this one."""
+    found = list(layer.layers) if is_graph_model(layer) else []
+    found += layer._flatten_layers(include_self=False, recursive=False)
+    twin = getattr(layer, "_functional", None)  # a Sequential's private copy of itself
+    return [child for child in {id(c): c for c in found}.values() if child is not twin]
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """The weights that this layer holds itself, rather than through a child."""
+    inner = {id(weight) for child in children(layer) for weight in child.weights}
+    attributes = {id(value) for value in vars(layer).values()}
+    return [w for w in layer.weights if id(w) not in inner or id(w) in attributes]
+
+
+def has_regularizers(layers: list[Any]) -> bool:
+    """Whether any weight is penalised. `layers` starts with the model."""
+    if is_keras2(layers[0]):
+        return any(layer._callable_losses for layer in layers)
+    return any(weight.regularizer is not None for weight in layers[0].trainable_weights)
+
+
+def tf_variable(weight: Any) -> tf.Variable:
+    return weight if isinstance(weight, tf.Variable) else weight._value
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def logits_of(tensor: Any) -> Any:
+    """The tensor from which Keras takes cross-entropy, if this is a softmax or sigmoid output."""
+    if bare_activation(tensor):
+        return tensor.op.inputs[0]
+    return getattr(tensor, "_keras_logits", None)
+
+
+def bare_activation(tensor: Any) -> str | None:
+    """Keras knows the result of tf.nn.softmax or tf.sigmoid only by its operation's type."""
+    if not tf.is_symbolic_tensor(tensor) or hasattr(tensor, "_keras_logits"):
+        return None
+    return tensor.op.type if tensor.op.type in ("Softmax", "Sigmoid") else None
+
+
+def annotated(tensor: Any, mask: Any, logits: Any) -> Any:
+    """Attach what Keras passes along on tensors, and every TensorFlow operation drops."""
+    if mask is not None:
+        tensor._keras_mask = mask
+    if logits is not None:
+        tensor._keras_logits = logits
+    return tensor

@@ -1,0 +1,209 @@
+"""The model's loss, output by output, on copies that leave the compiled one untouched."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from gradscope.data.spec import LossKind
+from gradscope.errors import GradscopeError, nearest
+from gradscope.models import dialect
+from gradscope.models.shadow import Shadows
+
+_KINDS: dict[str, LossKind] = {
+    "sparse_categorical_crossentropy": "sparse",
+    "categorical_crossentropy": "categorical",
+    "categorical_focal_crossentropy": "categorical",
+    "binary_crossentropy": "binary",
+    "binary_focal_crossentropy": "binary",
+    **dict.fromkeys(
+        [
+            "categorical_hinge",
+            "cosine_similarity",
+            "dice",
+            "hinge",
+            "huber",
+            "kl_divergence",
+            "log_cosh",
+            "mean_absolute_error",
+            "mean_absolute_percentage_error",
+            "mean_squared_error",
+            "mean_squared_logarithmic_error",
+            "poisson",
+            "squared_hinge",
+            "tversky",
+        ],
+        "elementwise",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class OutputLoss:
+    """One output's loss, with its loss weight."""
+
+    function: Any  # a Keras Loss
+    weight: Any
+    dtype: tf.DType
+    bare_activation: str | None
+
+    @property
+    def name(self) -> str:
+        return str(getattr(getattr(self.function, "fn", None), "__name__", self.function.name))
+
+    @property
+    def kind(self) -> LossKind:
+        module = getattr(getattr(self.function, "fn", None), "__module__", "")
+        overridden = not type(self.function).call.__module__.startswith(("keras.", "tf_keras."))
+        if overridden or not module.startswith(("keras.", "tf_keras.")):
+            return "other"
+        return _KINDS.get(self.name, "other") if self.argument("axis", -1) == -1 else "other"
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        return getattr(self.function, "_fn_kwargs", {}).get(name, default)
+
+    def __call__(self, labels: Any, output: Any, sample_weight: Any) -> Any:
+        mask, logits = dialect.mask_of(output), dialect.logits_of(output)
+        if self.bare_activation and logits is not None and self.kind != "elementwise":
+            activation = tf.nn.softmax if self.bare_activation == "Softmax" else tf.sigmoid
+            output = dialect.annotated(activation(tf.cast(logits, self.dtype)), mask, None)
+        elif output.dtype != self.dtype and output.dtype.is_floating:
+            # Keras's own cast would drop the logits, and clip a confident mistake's gradient to 0.
+            logits = None if logits is None else tf.cast(logits, self.dtype)
+            output = dialect.annotated(tf.cast(output, self.dtype), mask, logits)
+        if dialect.is_keras2(self.function):
+            from tf_keras.src.engine.compile_utils import losses_utils, match_dtype_and_rank
+
+            labels, output, sample_weight = match_dtype_and_rank(labels, output, sample_weight)
+            sample_weight = losses_utils.apply_mask(output, sample_weight, mask)
+        value = tf.cast(tf.reduce_sum(self.function(labels, output, sample_weight)), self.dtype)
+        return value if self.weight is None else value * tf.cast(self.weight, self.dtype)
+
+
+def output_losses(
+    model: Any, outputs: Any, override: Any, from_logits: bool | None, dtype: tf.DType
+) -> list[OutputLoss | None]:
+    """Pair each flat output with its loss, as Keras pairs them. `outputs` gives the structure."""
+    keras2 = dialect.is_keras2(model)
+    compiled = getattr(model, "compiled_loss" if keras2 else "_compile_loss", None)
+    wanted = getattr(compiled, "_user_losses" if keras2 else "_user_loss", None)
+    if override is not None:
+        wanted = tf.nest.map_structure(lambda loss: _known(model, loss), override)
+    if not any(loss is not None for loss in tf.nest.flatten(wanted)):
+        return [None] * len(dialect.tree_of(model).flatten(outputs))
+    weights = getattr(compiled, "_user_loss_weights", None)
+    try:
+        pairs = (_pair_keras2 if keras2 else _pair_keras3)(model, outputs, wanted, weights)
+    except (ValueError, TypeError, KeyError) as error:
+        raise GradscopeError(
+            f"the loss does not fit the model's outputs: {str(error).strip()}\n"
+            "Give one loss for each output, or a single one for all with --loss."
+        ) from error
+    bare = map(dialect.bare_activation, dialect.tree_of(model).flatten(outputs))
+    losses = [
+        loss and OutputLoss(_adjusted(loss, from_logits, dtype), weight, dtype, activation)
+        for (loss, weight), activation in zip(pairs, bare, strict=True)
+    ]
+    if from_logits and not any(loss and loss.argument("from_logits") for loss in losses):
+        raise GradscopeError(
+            "--from-logits applies to a cross-entropy loss, and this is "
+            f"{next(loss.name for loss in losses if loss)}. Leave it out, or give --loss."
+        )
+    return losses
+
+
+def total(losses: Sequence[OutputLoss | None], labels: Any, outputs: Any, weights: Any) -> Any:
+    """The sum over flat outputs, or None where no output has a loss."""
+    values = [
+        loss(*arguments)
+        for loss, *arguments in zip(losses, labels, outputs, weights, strict=True)
+        if loss is not None
+    ]
+    return tf.add_n(values) if values else None
+
+
+def overrides(model: Any, method: str) -> bool:
+    """Whether the user's class replaces `compute_loss` or `train_step`."""
+    base = getattr(dialect.keras_of(model).Model, method)
+    return getattr(type(model), method) is not base or method in vars(model)
+
+
+def compute_loss(
+    model: Any, losses: Sequence[OutputLoss | None], own: bool, training: bool, **data: Any
+) -> Any:
+    """Call Keras's `compute_loss`, or the model's `own`, with `losses` as the compiled loss."""
+    tree = dialect.tree_of(model)
+
+    def compiled(y: Any, y_pred: Any, sample_weight: Any = None, **extra: Any) -> Any:
+        flat = [tree.flatten(value) for value in (y, y_pred, sample_weight)]
+        value = total(losses, *(part * len(losses) if len(part) == 1 else part for part in flat))
+        terms = [tf.reduce_sum(term) for term in extra.get("regularization_losses") or []]
+        return sum(terms, 0 if value is None else value) if terms else value
+
+    compiled.metrics = []  # type: ignore[attr-defined]
+    with Shadows() as shadows:
+        name = "compiled_loss" if dialect.is_keras2(model) else "_compile_loss"
+        shadows.set(model, **{name: compiled})
+        if not own:
+            return dialect.keras_of(model).Model.compute_loss(model, **data)
+        if "training" in inspect.signature(model.compute_loss).parameters:
+            return model.compute_loss(*data.values(), training=training)
+        return model.compute_loss(*data.values())
+
+
+def _pair_keras3(model: Any, outputs: Any, wanted: Any, weights: Any) -> list[tuple[Any, Any]]:
+    from keras import tree
+    from keras.src.trainers.compile_utils import CompileLoss
+
+    names = getattr(model, "output_names", None)
+    private = CompileLoss(wanted, weights, output_names=names)
+    private.build(outputs, outputs)
+    paths = [path for path, _ in tree.flatten_with_path(outputs)]
+    places = {(name,): position for position, name in enumerate(names or [])}
+    places |= {path: position for position, path in enumerate(paths)}
+    if len(paths) == 1:
+        places[(0,)] = 0
+    pairs: list[tuple[Any, Any]] = [(None, None)] * len(paths)
+    for path, loss, weight, _ in private._flat_losses:
+        if path not in places or pairs[places[path]][0] is not None:
+            raise ValueError("a loss spans several outputs, or an output has several losses.")
+        pairs[places[path]] = (loss, weight)
+    return pairs
+
+
+def _pair_keras2(model: Any, outputs: Any, wanted: Any, weights: Any) -> list[tuple[Any, Any]]:
+    from tf_keras.src.engine.compile_utils import LossesContainer
+
+    private = LossesContainer(copy.copy(wanted), weights, output_names=model.output_names)
+    private.build(outputs)
+    return list(zip(private._losses, private._loss_weights, strict=True))
+
+
+def _adjusted(loss: Any, from_logits: bool | None, dtype: tf.DType) -> Any:
+    loss = copy.copy(loss)
+    loss._dtype = dtype.name  # a float64 model keeps its precision through the loss
+    function = getattr(loss, "fn", None)
+    if function is not None and "from_logits" in inspect.signature(function).parameters:
+        default = inspect.signature(function).parameters["from_logits"].default is True
+        saved = loss._fn_kwargs.get("from_logits", default)
+        value = saved if from_logits is None else from_logits
+        loss._fn_kwargs = {**loss._fn_kwargs, "from_logits": value}
+    return loss
+
+
+def _known(model: Any, loss: Any) -> Any:
+    """Resolve a loss's name, refusing one that Keras does not know."""
+    if not isinstance(loss, str):
+        return loss
+    losses = dialect.keras_of(model).losses
+    try:
+        found = losses.get(loss)
+    except ValueError:
+        found = None
+    if not callable(found):
+        names = [name for name in dir(losses) if name.islower() and not name.startswith("_")]
+        raise GradscopeError(f"no loss is called '{loss}'.\nNearest names: {nearest(loss, names)}.")
+    return found() if inspect.isclass(found) else found

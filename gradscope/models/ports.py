@@ -1,0 +1,82 @@
+"""A model's inputs and outputs as flat, named lists."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradscope.data.spec import Input
+from gradscope.models import dialect
+
+
+def declared_inputs(model: Any) -> tuple[Input, ...] | None:
+    """The inputs that the model declares. A subclassed model declares none."""
+    structure = _input_structure(model)
+    if structure is None:
+        return None
+    tensors = dialect.tree_of(model).flatten(structure)
+    names = _keys(model, structure) or getattr(model, "input_names", None)
+    names = names or [tensor.name for tensor in tensors]
+    if len(tensors) == 1 and _is_generated(names[0]):
+        names = ["input"]
+    return tuple(
+        Input(name, tuple(tensor.shape[1:]), tf.as_dtype(tensor.dtype).name)
+        for name, tensor in zip(names, tensors, strict=True)
+    )
+
+
+def built_inputs(model: Any) -> tuple[Input, ...] | None:
+    """The one input shape that Keras noted when it built a subclassed model."""
+    shapes = list((getattr(model, "_build_shapes_dict", None) or {}).values())
+    if len(shapes) != 1 or not all(size is None or isinstance(size, int) for size in shapes[0]):
+        return None
+    return (Input("input", tuple(shapes[0][1:]), "float32"),)
+
+
+def flatten_example(example: Any) -> dict[str, Any]:
+    """Name the arrays given to a model that declares no inputs."""
+    if isinstance(example, Mapping):
+        return {key: example[key] for key in sorted(example)}
+    arrays = list(example) if isinstance(example, list | tuple) else [example]
+    if len(arrays) == 1:
+        return {"input": arrays[0]}
+    return {f"input_{position}": array for position, array in enumerate(arrays)}
+
+
+def pack_inputs(model: Any, example: Any, flat: Sequence[Any]) -> Any:
+    """Arrange flat inputs as the model declares them, or else as the example has them."""
+    structure = _input_structure(model)
+    if structure is not None:
+        return dialect.tree_of(model).pack_sequence_as(structure, list(flat))
+    if isinstance(example, Mapping):
+        return dict(zip(sorted(example), flat, strict=True))
+    return list(flat) if len(flat) > 1 else flat[0]
+
+
+def output_names(model: Any, outputs: Any) -> list[str]:
+    count = len(dialect.tree_of(model).flatten(outputs))
+    names = _keys(model, outputs) or list(getattr(model, "output_names", None) or [])
+    if len(set(names)) == count:
+        return names
+    return ["output"] if count == 1 else [f"output_{position}" for position in range(count)]
+
+
+def _input_structure(model: Any) -> Any:
+    if dialect.is_keras2(model):
+        return getattr(model, "_nested_inputs", None)
+    return getattr(getattr(model, "_functional", None) or model, "_inputs_struct", None)
+
+
+def _keys(model: Any, structure: Any) -> list[str]:
+    """The keys of a flat dict, in the order in which the model flattens it."""
+    tree = dialect.tree_of(model)
+    if not isinstance(structure, Mapping) or any(map(tree.is_nested, structure.values())):
+        return []
+    keys = {id(value): str(key) for key, value in structure.items()}
+    if len(keys) < len(structure):  # one tensor under two keys
+        return sorted(map(str, structure))
+    return [keys[id(value)] for value in tree.flatten(structure)]
+
+
+def _is_generated(name: str) -> bool:
+    return name.rstrip("0123456789").rstrip("_") in ("input", "input_layer", "keras_tensor")

@@ -1,0 +1,54 @@
+"""Replacing attributes of a user's objects for the length of a `with` block."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import tensorflow as tf
+
+from gradscope.models import dialect
+
+
+class Shadows(ExitStack):
+    """Restores every attribute on exit, so the model ends as it began."""
+
+    def set(self, owner: Any, **attributes: Any) -> None:
+        # Straight into the instance's dict: Keras's __setattr__ would track the values.
+        own = vars(owner)
+        for name, value in attributes.items():
+            if name in own:
+                self.callback(own.__setitem__, name, own[name])
+            else:
+                self.callback(own.pop, name, None)
+            own[name] = value
+
+    def wrap_call(self, layer: Any, wrapper: Callable[..., Any]) -> None:
+        """Run `wrapper(call, *args, **kwargs)` in place of the layer's `call`."""
+        method = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
+        original = getattr(layer, method)
+        inner = original if method in vars(layer) else _inlined(layer, original)
+
+        @tf.autograph.experimental.do_not_convert
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(inner, *args, **kwargs)
+
+        # Wrapping layers read the signature to decide whether to pass a mask.
+        call.__signature__ = inspect.signature(original)
+        self.set(layer, **{method: call})
+
+
+def _inlined(layer: Any, call: Any) -> Any:
+    """Open a `call` that is a tf.function, whose cached graph would hide the layers inside."""
+    decorated = hasattr(call, "python_function")
+    if decorated:
+        call = call.python_function
+    # These are the two cases in which `fit` converts Python control flow on tensors.
+    if decorated or (dialect.is_keras2(layer) and not call.__module__.startswith("tf_keras.")):
+        return tf.__internal__.autograph.tf_convert(call, _autograph_on())
+    return call
+
+
+def _autograph_on() -> Any:
+    current = tf.__internal__.autograph.control_status_ctx()
+    return type(current)(type(current.status).ENABLED)

@@ -1,0 +1,98 @@
+"""The loop over batches. Reading, computing and writing each have a thread."""
+
+import time
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Any
+
+from gradscope.errors import GradscopeError
+from gradscope.run.job import Job, Step
+from gradscope.run.options import Options
+from gradscope.run.reducers import from_state, merged, to_state
+from gradscope.run.setup import Setup
+from gradscope.store import Result, Writer
+
+# The position of a step's first row, that after its last, and the step; in row order.
+Steps = Generator[tuple[int, int, Step], None, None]
+
+_CHECKPOINT_SECONDS = 1.0
+
+
+def run(
+    kind: type[Job], model: Any, data: Any, arguments: dict[str, Any], given: dict[str, Any]
+) -> Result:
+    """Carry out a command: `kind(setup, **arguments)` over every batch."""
+    options = Options.parse(given)
+    with (
+        Setup(model, data, options) as setup,
+        setup.writer(
+            kind.command, arguments, resumable=True, protect=kind.inputs(arguments)
+        ) as writer,
+    ):
+        job = kind(setup, **arguments)
+        nbytes = job.nbytes()
+        writer.check_space(nbytes, job.cheaper)
+        if options.progress:
+            options.progress.start(len(setup.data), nbytes, writer.done)
+        recorder = _Recorder(writer, setup)
+        recorder.take(local_steps(job, writer.done, len(setup.data)))
+        setup.add_remarks(writer)
+        job.finish(writer, recorder.totals)
+        return writer.commit()
+
+
+def local_steps(job: Job, start: int, stop: int) -> Steps:
+    """Compute positions start to stop in this process, reading one batch ahead."""
+    size, data = job.batch_size, job.setup.data
+    with ThreadPoolExecutor(1, "gradscope-read") as reader:
+
+        def read(position: int) -> Any:
+            end = min(position + size, stop)
+            return reader.submit(data.read, position, end) if position < stop else None
+
+        coming = read(start)
+        for position in range(start, stop, size):
+            batch, coming = coming.result(), read(position + size)
+            yield position, position + len(batch), job.step(batch)
+
+
+class _Recorder:
+    """Writes each step while the next is computed, and saves checkpoints."""
+
+    def __init__(self, writer: Writer, setup: Setup) -> None:
+        self._writer, self._setup = writer, setup
+        self._done = writer.done
+        self._due = 0.0
+        self.totals = from_state(writer.state)
+
+    def take(self, steps: Steps) -> None:
+        try:
+            with closing(steps), ThreadPoolExecutor(1, "gradscope-write") as pool:
+                writing: Future[None] | None = None
+                for start, stop, step in steps:
+                    if writing:
+                        writing.result()
+                    writing = pool.submit(self._record, start, stop, step)
+                if writing:
+                    writing.result()
+        except KeyboardInterrupt:
+            if self._done:
+                with suppress(GradscopeError):
+                    self._checkpoint()
+            raise
+
+    def _record(self, start: int, stop: int, step: Step) -> None:
+        self._writer.write_rows(start, step.rows)
+        self._done, self.totals = stop, merged(self.totals, step.totals)
+        if self._setup.options.progress:
+            self._setup.options.progress.advance(stop - start)
+        if time.monotonic() >= self._due and stop < len(self._setup.data):
+            self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        began = time.monotonic()
+        self._setup.add_remarks(self._writer)  # a resumed run will not read these rows again
+        self._writer.checkpoint(self._done, to_state(self.totals))
+        # A large model's state is slow to save: spend at most a twentieth of the time on it.
+        self._due = began + max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - began))

@@ -1,0 +1,143 @@
+"""Opening a model and its data, and the file that their result goes to."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+import tensorflow as tf
+
+from gradscope.data import Batch, Data, open_source, synthetic
+from gradscope.engine.engine import engine_for
+from gradscope.engine.program import Program
+from gradscope.engine.request import Request
+from gradscope.errors import GradscopeError
+from gradscope.models.dialect import keras_of
+from gradscope.models.loading import open_model
+from gradscope.run.options import Options, as_json
+from gradscope.store import Writer
+from gradscope.version import __version__
+
+_TRIAL_ROWS = 16
+_TRIALS = 8
+_MADE_UP_ROWS = 32
+
+
+class Setup:
+    """A model, its engine and its data. With `made_up`, missing data is stood in for."""
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        options: Options,
+        *,
+        made_up: bool = False,
+        optimizer: bool = False,
+    ) -> None:
+        if data is None and not made_up:
+            raise GradscopeError("there is no data. Give a file, or arrays as (x, y).")
+        self.given = model, data
+        self.options = options
+        self._source = None if data is None else open_source(data, options.data)
+        try:
+            self.opened = open_model(
+                model, code=options.code, trust=options.trust, optimizer=optimizer
+            )
+            self.engine = engine_for(self.opened, self._source, options.settings)
+            signature = self.engine.signature
+            self.data: Data = (
+                self._source.bind(signature)
+                if self._source
+                else synthetic(signature, options.batch_size or _MADE_UP_ROWS)
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._source:
+            self._source.close()
+
+    def program(self, request: Request) -> Program:
+        """The request's program, verified on the slice's first rows.
+
+        Which rows does not depend on the batch size, so a resumed run and every worker settle on
+        the same methods.
+        """
+        for start in range(0, min(len(self.data), _TRIAL_ROWS * _TRIALS), _TRIAL_ROWS):
+            feed = self.engine.feed(self.data.read(start, start + _TRIAL_ROWS))
+            program = self.engine.program(request, feed)
+            if program.verify(feed):
+                break
+        return program
+
+    def first(self, rows: int = 1) -> Batch:
+        return self.data.read(0, rows)
+
+    def writer(
+        self,
+        command: str,
+        arguments: dict[str, Any],
+        *,
+        resumable: bool = False,
+        protect: Iterable[Path] = (),
+    ) -> Writer:
+        """A writer for `options.output`, whose attributes are enough to repeat the run."""
+        options = self.options
+        described = as_json({**arguments, **options.meaning()})
+        model, data = (str(part) if isinstance(part, str | Path) else None for part in self.given)
+        model_hash = self.opened.digest or (self._weights_hash() if options.output else None)
+        attrs = {
+            "command": command,
+            "options": described,
+            "objective": self.engine.objective.description,
+            "model": model,
+            "model_hash": model_hash,
+            "data": data,
+            "versions": {
+                "gradscope": __version__,
+                "tensorflow": tf.__version__,
+                "keras": keras_of(self.opened.model).__version__,
+                "numpy": np.__version__,
+                "h5py": h5py.__version__,
+            },
+        }
+        identity = None
+        if resumable and options.output is not None:
+            identity = {
+                "command": command,
+                "model": model_hash,
+                "data": self.data.fingerprint(),
+                "options": described,
+            }
+        return Writer(
+            options.output,
+            rows=len(self.data),
+            attrs={name: value for name, value in attrs.items() if value is not None},
+            protect=[*self.opened.files, *self.data.files, *protect],
+            force=options.force,
+            resume=identity,
+            resuming=options.resume,
+        )
+
+    def add_remarks(self, writer: Writer) -> None:
+        """Pass on what the loader, the reader and the engine have to say."""
+        for text in [*self.opened.notes, *self.data.notes, *self.engine.notes()]:
+            writer.note(text)
+        for text in [*self.data.warnings, *self.engine.warnings()]:
+            writer.warn(text)
+
+    def _weights_hash(self) -> str:
+        digest = hashlib.sha256()
+        for name, weight in self.engine.names.weights.items():
+            digest.update(name.encode(errors="replace") + np.asarray(weight.variable).tobytes())
+        return digest.hexdigest()
