@@ -114,6 +114,13 @@ def test_too_few_classes_and_missing_values_warn(tmp_path):
     assert "names 2 classes" in data.warnings[0] and "row 2" in data.warnings[1]
 
 
+def test_a_row_of_totals_warns(tmp_path):
+    text = "id,a,kind\n1,2,3\n2,4,5\nTotal,6,8\n"
+    sig = signature((1,), out=(1,), loss="elementwise")
+    assert "--slice 0:2" in read(tmp_path, text, sig)[1].warnings[0]
+    assert not read(tmp_path, text, sig, slice="0:2")[1].warnings
+
+
 def test_a_slice_reads_no_further_than_it_needs(tmp_path):
     text = "a,b,c,kind\n" + "1,2,3,0\n" * 20 + "broken\n"
     assert len(read(tmp_path, text, slice="0:20")[0]) == 20

@@ -18,6 +18,7 @@ from gradscope.errors import GradscopeError
 
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 MARKUP = re.compile(r"\s*[(\[{<|]")  # a literal in code, or a table in Markdown
+SUMMARY = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 HEAD_BYTES = 256 * 1024
 CELLS_AT_ONCE = 100_000
 
@@ -81,7 +82,12 @@ class Table(Columns):
                 self.log.note(f"{path}: {text}")
 
     def prepare(self, every_row: bool, log: Log) -> None:
-        self.records.scan(None if every_row else rows_needed(self.options))
+        last = self.records.scan(None if every_row else rows_needed(self.options)) - 1
+        if SUMMARY.fullmatch(cell := next(self.records.read(np.array([last])))[0].strip()):
+            log.warn(
+                f"row {last} of {self.name} starts with {cell!r}. If it sums up the table, "
+                f"leave it out with --slice 0:{last}."
+            )
         if self.records.empty:
             log.note(f"{self.name}: skipped {self.records.empty} empty row(s), which get no number")
 
