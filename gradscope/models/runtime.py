@@ -1,6 +1,7 @@
 """Importing TensorFlow: on the right Keras backend and, for the command line, without its noise."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -24,7 +25,11 @@ def import_tensorflow(quiet: bool = False) -> Any:
         os.environ["KERAS_BACKEND"] = "tensorflow"  # outranks keras.json
     if silent:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    with _without_stderr() if silent else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if silent:
+            stack.enter_context(_without_stderr())
+        if quiet and "tensorflow" not in sys.modules:
+            stack.enter_context(_quick_imports())
         import tensorflow as tf
 
         if quiet:
@@ -42,6 +47,22 @@ def import_tensorflow(quiet: bool = False) -> Any:
             "TensorFlow backend.\nSet KERAS_BACKEND=tensorflow before Keras is first imported."
         )
     return tf
+
+
+@contextlib.contextmanager
+def _quick_imports() -> Iterator[None]:
+    """Save about a third of the import: collect no garbage, and skip Keras's optional helpers."""
+    # Keras imports these, where installed, for its scikit-learn wrappers and image galleries.
+    hidden = [name for name in ("sklearn", "matplotlib") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # modules live for good, so later collections need not visit them
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]
 
 
 @contextlib.contextmanager

@@ -116,9 +116,10 @@ class _Loader:
         self.trust = trust
         self.wants_optimizer = optimizer
         self.opened = Opened()
+        self.first_error: GradscopeError | None = None
         self.versions = [saved.version]
         if name:  # the code decides, and either Keras reads much of what the other wrote
-            both = [saved.version, 5 - saved.version]
+            both = [2, 3] if saved.version == 2 else [3, 2]
             self.versions = both if has_keras2() else [3]
 
     def in_either_keras(self, step: Callable[[], None]) -> None:
@@ -126,6 +127,7 @@ class _Loader:
         try:
             step()
         except GradscopeError as error:
+            self.first_error = self.first_error or error
             if len(self.versions) > 1:
                 self.versions.pop(0)
                 with contextlib.suppress(GradscopeError):
@@ -133,7 +135,7 @@ class _Loader:
             if self.saved.version == 2 and not has_keras2() and self.name:
                 hint = "If the code was written for Keras 2: pip install tf-keras"
                 raise GradscopeError(f"{error}\n{hint}") from error
-            raise
+            raise self.first_error from self.first_error.__cause__
 
     def start(self) -> None:
         library = keras_library(self.versions[0])
@@ -177,7 +179,8 @@ class _Loader:
             return {}
         failure, fix = f"the saved arguments of {name} failed", "Name a function that returns it."
         with self.reviver.reviving(config.get("config") or {}, failure, fix) as arguments:
-            return self.reviver.library.saving.deserialize_keras_object(arguments)
+            revive = self.reviver.library.saving.deserialize_keras_object
+            return arguments if self.reviver.is_legacy else revive(arguments)
 
     def _finish(self, example: Any) -> None:
         if self.reviver.library is not keras_library(self.versions[0]):

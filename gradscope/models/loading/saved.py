@@ -171,12 +171,12 @@ def _read_saved_model(saved: Saved) -> None:
     else:
         texts = [node.user_object.metadata for node in read_graph(path).object_graph_def.nodes]
     nodes = [limits.parse_config(path, text) for text in texts if text]
-    if not nodes:
+    if not nodes or "class_name" not in nodes[0]:
         raise ValueError("it describes no layers")
     saved.training = nodes[0].get("training_config") or {}
     for node in nodes:
         node.pop("training_config", None)
-    saved.config = {"class_name": nodes[0]["class_name"], "nodes": nodes}
+    saved.config = {**nodes[0], "other_nodes": nodes[1:]}
 
 
 def read_graph(path: Path) -> Any:
