@@ -8,15 +8,27 @@ from gradscope.version import __version__
 
 if TYPE_CHECKING:
     from gradscope.analysis.aggregate import aggregate
+    from gradscope.analysis.callback import GradientLogger
+    from gradscope.analysis.doctor import doctor
+    from gradscope.analysis.influence import influence
     from gradscope.analysis.inputs import input_gradients
     from gradscope.analysis.intermediate import intermediate
     from gradscope.analysis.per_example import per_example
+    from gradscope.analysis.rank import rank
     from gradscope.analysis.shapes import shapes
+    from gradscope.analysis.track import track
+    from gradscope.display.report import report
     from gradscope.engine.scope import Scope
     from gradscope.store import Result, open
 
 # Loaded on first use, because importing TensorFlow takes seconds.
 _HOMES = {
+    "track": "analysis.track",
+    "GradientLogger": "analysis.callback",
+    "doctor": "analysis.doctor",
+    "rank": "analysis.rank",
+    "influence": "analysis.influence",
+    "report": "display.report",
     "Result": "store",
     "Scope": "engine.scope",
     "aggregate": "analysis.aggregate",
@@ -28,16 +40,22 @@ _HOMES = {
 }
 
 __all__ = [
+    "GradientLogger",
     "GradscopeError",
     "Result",
     "Scope",
     "__version__",
     "aggregate",
+    "doctor",
+    "influence",
     "input_gradients",
     "intermediate",
     "open",
     "per_example",
+    "rank",
+    "report",
     "shapes",
+    "track",
 ]
 
 

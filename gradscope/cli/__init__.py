@@ -3,15 +3,32 @@
 import click
 
 from gradscope.cli.aggregate import aggregate
+from gradscope.cli.doctor import doctor
+from gradscope.cli.influence import influence
 from gradscope.cli.inputs import input_gradients
 from gradscope.cli.intermediate import intermediate
 from gradscope.cli.per_example import per_example
 from gradscope.cli.program import Program
+from gradscope.cli.rank import rank
+from gradscope.cli.report import report
 from gradscope.cli.shapes import shapes
 from gradscope.cli.show import show
+from gradscope.cli.track import track
 from gradscope.version import __version__
 
-COMMANDS = [aggregate, per_example, intermediate, input_gradients, shapes, show]
+COMMANDS = [
+    aggregate,
+    per_example,
+    intermediate,
+    input_gradients,
+    shapes,
+    track,
+    doctor,
+    rank,
+    influence,
+    show,
+    report,
+]
 
 
 @click.group(

@@ -26,7 +26,12 @@ def discover(
     """The model and the data. `taken` are files that options name, which cannot be either."""
     first = None if model is None else _existing(model, "file" if data is None else "model")
     second = None if data is None else _existing(data, "data")
-    if first and _only_data(first) and (second is None or _is_model_or_weights(second)):
+    named_as_data = first and first.suffix.lower() in _DATA_SUFFIXES and not is_model(first)
+    if (
+        first
+        and (named_as_data or _only_data(first))
+        and (second is None or _is_model_or_weights(second))
+    ):
         first, second = second, first
     used = {os.path.realpath(path) for path in (*taken, first, second) if path}
 
@@ -62,9 +67,7 @@ def _is_model_or_weights(path: Path) -> bool:
 
 
 def _only_data(path: Path) -> bool:
-    return (path.suffix.lower() in _DATA_SUFFIXES or is_data(path)) and not _is_model_or_weights(
-        path
-    )
+    return is_data(path) and not _is_model_or_weights(path)
 
 
 def _existing(name: str, role: str, origin: str = "") -> Path:

@@ -7,6 +7,9 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
+from gradscope.display.findings import findings_table
+from gradscope.display.history import history_table
+from gradscope.display.scores import influence_table, rank_table
 from gradscope.display.shapes import shapes_table
 from gradscope.display.summary import gradient_table
 from gradscope.display.text import Terminal, counted, labelled, plain
@@ -25,6 +28,11 @@ RENDERERS: dict[str, tuple[str, Renderer]] = {
     "intermediate": ("Intermediate gradients", gradient_table),
     "input": ("Input gradients", gradient_table),
     "shapes": ("Gradient shapes", shapes_table),
+    "track": ("Gradient history", history_table),
+    "history": ("Gradient history", history_table),
+    "doctor": ("Diagnosis", findings_table),
+    "rank": ("Top examples", rank_table),
+    "influence": ("Influence", influence_table),
 }
 
 
