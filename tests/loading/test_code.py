@@ -92,6 +92,17 @@ def test_a_missing_custom_loss_does_not_block_loading(lib, name, tmp_path):
     assert not getattr(result.model, "loss", None)
 
 
+def test_a_custom_loss_that_shares_a_built_in_name(tmp_path):
+    code, defined = code_for(tf_keras, tmp_path, CODE.replace("cubed", "huber"))
+    model = small(tf_keras)
+    model.compile("sgd", defined["huber"])
+    path = save(model, tmp_path / "m.keras")
+    assert "'huber' without its module" in opened(path).notes[0]
+    result = opened(path, code=code)
+    assert not result.notes
+    assert loss_of(result.model) == pytest.approx(loss_of(model))
+
+
 def weights_file(model, path):
     model.save_weights(str(path))
     return path

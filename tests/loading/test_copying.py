@@ -60,6 +60,8 @@ def test_a_copy_takes_the_same_step_alone(lib, make):
 @pytest.mark.parametrize("lib", ["keras", "tf_keras"], indirect=True)
 def test_a_checkpoint_goes_into_the_copy_alone(lib, tmp_path):
     model, other = nested(lib), nested(lib)
+    model.compile("adam", "mse")
+    model.optimizer.build(model.trainable_variables)
     before = model(X)
     copied = copy_model(model)
     load_weights_into(copied, tf.train.Checkpoint(other).write(str(tmp_path / "c")))

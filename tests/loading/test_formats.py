@@ -129,8 +129,8 @@ def test_precision_is_kept(policy, tmp_path):
     assert all(np.array_equal(ours, theirs) for ours, theirs in pairs)
 
 
-@pytest.mark.parametrize("lib", ["keras", "tf_keras"], indirect=True)
-def test_adapted_preprocessing_with_string_and_dict_inputs(lib, tmp_path):
+@pytest.mark.parametrize(("lib", "name"), FORMATS[::2], indirect=["lib"])
+def test_adapted_preprocessing_with_string_and_dict_inputs(lib, name, tmp_path):
     x = {"text": tf.constant([["a b"], ["b c"]]), "size": tf.constant(X[:2])}
     words, scale = lib.layers.TextVectorization(output_mode="count"), lib.layers.Normalization()
     words.adapt(x["text"])
@@ -138,7 +138,7 @@ def test_adapted_preprocessing_with_string_and_dict_inputs(lib, tmp_path):
     inputs = {"text": lib.Input((1,), dtype="string"), "size": lib.Input((4,))}
     counts = lib.layers.Dense(2)(lib.layers.Flatten()(words(inputs["text"])))
     model = lib.Model(inputs, lib.layers.Concatenate()([counts, scale(inputs["size"])]))
-    np.testing.assert_allclose(opened(save(model, tmp_path / "m.keras")).model(x), model(x))
+    np.testing.assert_allclose(opened(save(model, tmp_path / name)).model(x), model(x))
 
 
 def test_an_unzipped_model(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 from gradscope.errors import GradscopeError
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import hdf5_format, is_keras2, library_of
+from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.problems import explained, undefined
 from gradscope.models.loading.reviving import Reviver
 from gradscope.models.loading.saved import Saved
@@ -25,6 +26,18 @@ def saved_loss(reviver: Reviver) -> dict[str, Any]:
     fix = "Give the file that defines it with --code, or choose a loss with --loss."
     with reviver.reviving(stored, "the saved loss could not be rebuilt", fix) as config:
         return {key: _revive(reviver, value) for key, value in config.items()}
+
+
+def loss_doubts(reviver: Reviver) -> list[str]:
+    """Notes on loss functions saved by bare name, where Keras's own may stand in for the user's."""
+    defined = reviver.code.namespace if reviver.code else {}
+    return [
+        f"The file names the loss {node['config']!r} without its module, so Keras's own is used. "
+        "If it was your function, give it with --code."
+        for node in config_nodes(reviver.saved.training.get("loss"))
+        if node.get("module") == "builtins" and str(node.get("config")) not in defined
+        if hasattr(reviver.library.losses, str(node.get("config")))
+    ]
 
 
 def _revive(reviver: Reviver, node: Any) -> Any:

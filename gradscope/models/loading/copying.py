@@ -164,5 +164,8 @@ class _Copier:
 
         if isinstance(copied, dict | set) and any(renamed(key) is not key for key in copied):
             pairs = dict(copied) if isinstance(copied, dict) else dict.fromkeys(copied)
-            copied.clear()
-            copied.update({renamed(key): item for key, item in pairs.items()})
+            plain = getattr(copied, "__wrapped__", copied)
+            plain.clear()
+            plain.update({renamed(key): item for key, item in pairs.items()})
+            if plain is not copied:  # or checkpoints would take this for tampering
+                copied._update_snapshot()

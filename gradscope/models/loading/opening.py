@@ -231,6 +231,7 @@ class _Loader:
         try:
             if loss := compiling.saved_loss(self.reviver):
                 compiling.compile_model(model, loss, optimizer or own_optimizer)
+                opened.notes += compiling.loss_doubts(self.reviver)
         except GradscopeError as error:
             loss = {}
             if not (self.name and getattr(model, "loss", None)):  # the code may have compiled it

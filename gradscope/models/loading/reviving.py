@@ -102,6 +102,8 @@ class Reviver:
             name = str(node.get("config") if node.get("class_name") == "function" else "")
             if name in defined and package not in ("keras", "tf_keras"):
                 custom[name] = defined[name]
+            elif self.code and trust.is_arithmetic(self.code.namespace.get(name)):
+                custom[name] = self.code.namespace[name]  # from keras.ops import square
             if package == "tensorflow" and name:  # activation=tf.nn.relu6: Keras cannot find it
                 found = (getattr(module, name, None) for module in (tf.nn, tf.math, tf))
                 if function := next(filter(trust.is_arithmetic, found), None):
@@ -143,4 +145,6 @@ def _import_keras_hub() -> None:
             "the model is built from keras-hub's classes, and keras-hub is not installed.\n"
             "Install it with: pip install keras-hub"
         )
-    importlib.import_module("keras_hub")
+    fix = "Install a version of Keras that this keras-hub supports."
+    with explained("the model needs keras-hub, which failed to import", fix):
+        importlib.import_module("keras_hub")

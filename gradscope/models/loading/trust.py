@@ -29,6 +29,7 @@ _NOT_ARITHMETIC = {"get", "deserialize", "immutable_const"}
 _INNER_STATE = re.compile(
     r"Variable|^VarHandleOp|^VarIsInit|^Resource|Random|^Rng|Normal|^Multinomial|^Stateful|^Cudnn"
     r"|^(If|While|Case|Assert|DisableCopyOnRead)$|^Tensor(List|Array)|Table|LSTM|GRU"
+    r"|Iterator"  # left behind by adapt(); a graph that could make a dataset is refused
 )
 _OUTSIDE = re.compile(r"PyFunc|^(Read|Write)File|MatchingFiles|ImmutableConst|Dataset|^Debug")
 
