@@ -167,5 +167,5 @@ class _Copier:
             plain = getattr(copied, "__wrapped__", copied)
             plain.clear()
             plain.update({renamed(key): item for key, item in pairs.items()})
-            if plain is not copied:  # or checkpoints would take this for tampering
+            if hasattr(copied, "_update_snapshot"):  # or checkpoints see an untracked change
                 copied._update_snapshot()
