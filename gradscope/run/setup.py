@@ -1,7 +1,7 @@
 """Opening a model and its data, and the file that their result goes to."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -89,7 +89,7 @@ class Setup:
         arguments: dict[str, Any],
         *,
         resumable: bool = False,
-        protect: Iterable[Path] = (),
+        protect: Collection[Path] = (),
     ) -> Writer:
         """A writer for `options.output`, whose attributes are enough to repeat the run."""
         options = self.options
@@ -113,12 +113,7 @@ class Setup:
         }
         identity = None
         if resumable and options.output is not None:
-            identity = {
-                "command": command,
-                "model": model_hash,
-                "data": self.data.fingerprint(),
-                "options": described,
-            }
+            identity = {"command": command, **self.identity(protect), "options": described}
         return Writer(
             options.output,
             rows=len(self.data),
@@ -128,6 +123,16 @@ class Setup:
             resume=identity,
             resuming=options.resume,
         )
+
+    def identity(self, files: Collection[Path]) -> dict[str, Any]:
+        """What must be the same wherever and whenever rows of one result are computed."""
+        found = {path: path.stat() for path in files if path.is_file()}
+        return {
+            "model": self.opened.digest or self._weights_hash(),
+            "data": self.data.fingerprint(),
+            "version of gradscope": __version__,
+            **{f"file {path}": [s.st_size, s.st_mtime_ns] for path, s in found.items()},
+        }
 
     def add_remarks(self, writer: Writer) -> None:
         """Pass on what the loader, the reader and the engine have to say."""
