@@ -126,7 +126,7 @@ class Data:
         self.index, self.files, self.feature_names = index, tuple(files), feature_names
         self.class_names = next((field.classes for field in y if field and field.classes), None)
         self.notes, self.warnings, self.close = log.notes, log.warnings, close
-        self._log, self._scale, self._live = log, scale, live
+        self.log, self._scale, self._live = log, scale, live
         self._x = input_feeds(x, signature.inputs, scale)
         self._y = _output_feeds(y, signature, adapt_labels)
         self._weights = _output_feeds(weights, signature, adapt_weights)
@@ -142,7 +142,7 @@ class Data:
         if not len(rows):
             raise ValueError(f"positions {start}:{stop} hold none of the {len(self)} rows")
         with reading("the data"):
-            return _batch(rows, (self._x, self._y, self._weights), self._log)
+            return _batch(rows, (self._x, self._y, self._weights), self.log)
 
     def fingerprint(self) -> str:
         """A hash of the rows chosen, the files' sizes and times, and some or all values."""
@@ -166,26 +166,26 @@ class Data:
         array = feed.field.array
         cheap = len(self) * array.row_bytes <= CHECKED_BYTES
         for rows, values in array.blocks(self.index if cheap else self.index[:1]):
-            feed.check(rows, values, self._log, scan=True)
+            feed.check(rows, values, self.log, scan=True)
 
     def _check_inputs(self, inputs: Sequence[Input]) -> None:
         for feed, spec in zip(self._x, inputs, strict=True):
             array = feed.field.array
             count = min(32, math.ceil(BLOCK_BYTES / max(1, array.row_bytes)))
-            self._log.warn(pixel_warning(spec, feed.read(self.index[:count], self._log)))
+            self.log.warn(pixel_warning(spec, feed.read(self.index[:count], self.log)))
             if spec.vocabulary is not None or len(self) * array.row_bytes <= MIB:
                 self._check_all(feed)
             if getattr(array, "fortran", False):
-                self._log.note(f"{feed.field.label}: stored in Fortran order, read by rows")
+                self.log.note(f"{feed.field.label}: stored in Fortran order, read by rows")
         if self._scale is not None and not any(
             takes_scale(spec, feed.field.array.dtype, len(inputs) == 1)
             for feed, spec in zip(self._x, inputs, strict=True)
         ):
-            self._log.warn("--scale is not applied: the model's inputs are ids or text.")
+            self.log.warn("--scale is not applied: the model's inputs are ids or text.")
 
     def _check_outputs(self, outputs: Sequence[Output]) -> None:
         for present in filter(None, (*self._y, *self._weights)):
             self._check_all(present)
         for feed, spec in zip(self._y, outputs, strict=True):
             if feed:
-                self._log.warn(logits_warning(spec))
+                self.log.warn(logits_warning(spec))

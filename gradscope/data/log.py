@@ -13,7 +13,7 @@ class Log:
 
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    topics: set[str] = field(default_factory=set)
+    topics: dict[str, str] = field(default_factory=dict)  # each with its warning
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -22,11 +22,21 @@ class Log:
     def warn(self, text: str | None, topic: str | None = None) -> None:
         """Warnings that share a topic are one warning, though they name different rows."""
         if text and (topic or text) not in self.topics:
-            self.topics.add(topic or text)
+            self.topics[topic or text] = text
             self.warnings.append(text)
 
     def copy(self) -> "Log":
-        return Log(list(self.notes), list(self.warnings), set(self.topics))
+        return Log(list(self.notes), list(self.warnings), dict(self.topics))
+
+    def merge(self, other: "Log") -> None:
+        for text in other.notes:
+            self.note(text)
+        for topic, text in other.topics.items():
+            self.warn(text, topic)
+
+    def clear(self) -> None:
+        for said in (self.notes, self.warnings, self.topics):
+            said.clear()
 
 
 @dataclass(frozen=True)

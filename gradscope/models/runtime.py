@@ -27,7 +27,7 @@ def import_tensorflow(quiet: bool = False) -> Any:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     with contextlib.ExitStack() as stack:
         if silent:
-            stack.enter_context(_without_stderr())
+            stack.enter_context(without_stderr())
         if quiet and "tensorflow" not in sys.modules:
             stack.enter_context(_quick_imports())
         import tensorflow as tf
@@ -66,7 +66,7 @@ def _quick_imports() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_stderr() -> Iterator[None]:
+def without_stderr() -> Iterator[None]:
     """Drop what native code writes to stderr before it has read its log level."""
     sys.stderr.flush()
     saved = os.dup(2)

@@ -1,6 +1,7 @@
 """What a command gives the loop: a step for each batch, and a finish."""
 
 import math
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,6 +20,10 @@ from gradscope.store import Key, Writer
 class Step:
     rows: dict[Key, np.ndarray] = field(default_factory=dict)  # one row an example
     totals: Totals = field(default_factory=dict)
+
+
+# The position of a step's first row, that after its last, and the step; in row order.
+Steps = Generator[tuple[int, int, Step], None, None]
 
 
 class Job:

@@ -1,22 +1,22 @@
 """The loop over batches. Reading, computing and writing each have a thread."""
 
 import time
-from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
+import numpy as np
+
 from gradscope.errors import GradscopeError
-from gradscope.run.job import Job, Step
+from gradscope.run import cluster
+from gradscope.run.job import Job, Step, Steps
 from gradscope.run.options import Options
-from gradscope.run.reducers import from_state, merged, to_state
+from gradscope.run.reducers import Totals, from_state, merged, to_state
 from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer
 
-# The position of a step's first row, that after its last, and the step; in row order.
-Steps = Generator[tuple[int, int, Step], None, None]
-
 _CHECKPOINT_SECONDS = 1.0
+_WARNED = "warned"  # in a checkpoint: the topics of the warnings so far, which are given once
 
 
 def run(
@@ -24,6 +24,9 @@ def run(
 ) -> Result:
     """Carry out a command: `kind(setup, **arguments)` over every batch."""
     options = Options.parse(given)
+    spread = options.workers or options.ray
+    if spread:
+        cluster.check(model, options)
     with (
         Setup(model, data, options) as setup,
         setup.writer(
@@ -36,9 +39,13 @@ def run(
         if options.progress:
             options.progress.start(len(setup.data), nbytes, writer.done)
         recorder = _Recorder(writer, setup)
-        recorder.take(local_steps(job, writer.done, len(setup.data)))
+        totals = recorder.take(
+            cluster.cluster_steps(job, arguments, writer.done)
+            if spread
+            else local_steps(job, writer.done, len(setup.data))
+        )
         setup.add_remarks(writer)
-        job.finish(writer, recorder.totals)
+        job.finish(writer, totals)
         return writer.commit()
 
 
@@ -62,11 +69,14 @@ class _Recorder:
 
     def __init__(self, writer: Writer, setup: Setup) -> None:
         self._writer, self._setup = writer, setup
-        self._done = writer.done
         self._due = 0.0
-        self.totals = from_state(writer.state)
+        state = dict(writer.state)
+        for key in [key for key in state if key[0] == _WARNED]:
+            setup.data.log.warn(str(state.pop(key)), topic=key[1])
+        # One value, so that no interrupt can find the count and the totals out of step.
+        self._reached = writer.done, from_state(state)
 
-    def take(self, steps: Steps) -> None:
+    def take(self, steps: Steps) -> Totals:
         try:
             with closing(steps), ThreadPoolExecutor(1, "gradscope-write") as pool:
                 writing: Future[None] | None = None
@@ -76,15 +86,16 @@ class _Recorder:
                     writing = pool.submit(self._record, start, stop, step)
                 if writing:
                     writing.result()
-        except KeyboardInterrupt:
-            if self._done:
+        except BaseException:
+            if self._reached[0]:
                 with suppress(GradscopeError):
                     self._checkpoint()
             raise
+        return self._reached[1]
 
     def _record(self, start: int, stop: int, step: Step) -> None:
         self._writer.write_rows(start, step.rows)
-        self._done, self.totals = stop, merged(self.totals, step.totals)
+        self._reached = stop, merged(self._reached[1], step.totals)
         if self._setup.options.progress:
             self._setup.options.progress.advance(stop - start)
         if time.monotonic() >= self._due and stop < len(self._setup.data):
@@ -93,6 +104,9 @@ class _Recorder:
     def _checkpoint(self) -> None:
         began = time.monotonic()
         self._setup.add_remarks(self._writer)  # a resumed run will not read these rows again
-        self._writer.checkpoint(self._done, to_state(self.totals))
+        done, totals = self._reached
+        topics = dict(self._setup.data.log.topics)
+        warned = {(_WARNED, topic): np.array(text) for topic, text in topics.items()}
+        self._writer.checkpoint(done, {**to_state(totals), **warned})
         # A large model's state is slow to save: spend at most a twentieth of the time on it.
         self._due = began + max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - began))

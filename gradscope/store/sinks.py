@@ -16,10 +16,10 @@ from gradscope.errors import GradscopeError
 from gradscope.store import reader
 from gradscope.store.checkpoint import Checkpoint
 from gradscope.store.container import Container
-from gradscope.store.layout import About, Key
+from gradscope.store.layout import BY_COLUMN, About, Key
 from gradscope.store.result import Result
 from gradscope.store.space import available_memory, size_text
-from gradscope.store.target import Partial, WriteFailed, check_target, writing
+from gradscope.store.target import Partial, Stopped, check_target, writing
 
 # Only a power cut loses data that was not synced, and syncing a gigabyte takes seconds. So the
 # wait is paid where it is short, or where the run took long enough to be worth protecting.
@@ -48,7 +48,7 @@ class MemorySink:
         self._arrays[key][start : start + len(array)] = array
 
     def commit(self, order: list[Key], whole: dict[Key, np.ndarray], about: About) -> Result:
-        arrays = self._arrays | whole
+        arrays = {key: a.T if key in BY_COLUMN else a for key, a in self._arrays.items()} | whole
         return Result({key: arrays[key] for key in order}, about)
 
 
@@ -72,7 +72,7 @@ class FileSink:
         with suppress(FileNotFoundError, AttributeError):
             free += self.partial.data.stat().st_blocks * 512  # rows that a resumed run has
         if nbytes > free:
-            raise WriteFailed(
+            raise Stopped(
                 f"the result would take {size_text(nbytes)}, but the disk that holds {self._path} "
                 f"has only {size_text(free)} free.\n{advice}".rstrip()
             )
@@ -87,11 +87,17 @@ class FileSink:
                 return
             if key not in self._positions:
                 self._reserve(key, array.shape[1:], array.dtype)
+            if key in BY_COLUMN:
+                for line, values in enumerate(array.T):
+                    offset = (line * self._rows + start) * array.itemsize
+                    self._file.write(self._positions[key] + offset, values)
+                return
             row_bytes = math.prod(array.shape[1:]) * array.itemsize
             self._file.write(self._positions[key] + start * row_bytes, array)
 
     def _reserve(self, key: Key, row_shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._positions[key] = self._file.reserve(key, (self._rows, *row_shape), dtype)
+        shape = (*row_shape, self._rows) if key in BY_COLUMN else (self._rows, *row_shape)
+        self._positions[key] = self._file.reserve(key, shape, dtype)
 
     def save(self, header: dict[str, Any], state: dict[Key, np.ndarray]) -> None:
         synced = time.monotonic() >= self._sync_from
@@ -137,7 +143,7 @@ class FileSink:
             try:  # a file may have appeared under the final name since the run began
                 check_target(self._path, self._protect, self._force)
             except GradscopeError as error:
-                raise WriteFailed(str(error)) from None
+                raise Stopped(str(error)) from None
             os.replace(self.partial.data, self.partial.final)
         return reader.open(self._path)
 

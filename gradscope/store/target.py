@@ -12,8 +12,13 @@ from gradscope.errors import GradscopeError
 from gradscope.store.reader import is_result
 
 
-class WriteFailed(GradscopeError):
-    """The disk is at fault and the rows so far are sound, so the run can be resumed."""
+class Stopped(GradscopeError):
+    """A disk or a cluster is at fault and the rows so far are sound, so the run can be resumed."""
+
+
+def may_pass(error: GradscopeError) -> bool:
+    """Whether the same call might succeed later, as after a failed read or a lack of memory."""
+    return isinstance(error, Stopped) or isinstance(error.__cause__, OSError | MemoryError)
 
 
 @contextmanager
@@ -28,7 +33,7 @@ def writing(path: Path) -> Iterator[None]:
             cause = f"the folder is read-only ({error.strerror}).\nChoose"
         else:
             cause = f"{error.strerror or error}.\nChoose"
-        raise WriteFailed(f"cannot write {path}: {cause} another place with -o.") from error
+        raise Stopped(f"cannot write {path}: {cause} another place with -o.") from error
 
 
 def check_target(path: Path, protect: Iterable[Path], force: bool) -> None:

@@ -14,7 +14,7 @@ from gradscope.store.checkpoint import Checkpoint, check_identity, load
 from gradscope.store.layout import FORMAT, FORMAT_VERSION, About, Key, plain, storable
 from gradscope.store.result import Result
 from gradscope.store.sinks import FileSink, MemorySink
-from gradscope.store.target import WriteFailed, writing
+from gradscope.store.target import may_pass, writing
 
 
 class Writer:
@@ -71,7 +71,7 @@ class Writer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # The same call would meet the user's own error again, so that leaves nothing to resume.
-        refused = isinstance(error, GradscopeError) and not isinstance(error, WriteFailed)
+        refused = isinstance(error, GradscopeError) and not may_pass(error)
         self._close(keep=error is not None and (self._inherited or not refused))
 
     def check_space(self, nbytes: int, advice: str) -> None:

@@ -1,0 +1,120 @@
+"""Starting or joining Ray, quietly and without a word to any other host."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from gradscope.errors import GradscopeError, missing_extra
+from gradscope.models.runtime import without_stderr
+from gradscope.store.target import Stopped
+
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this works everywhere. Ray then binds to the loopback address, where it
+    # would look up its route to a public DNS server and listen on every interface.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+def import_ray(address: str | None) -> Any:
+    """Import Ray, and see that something listens at the address: Ray would try for minutes."""
+    try:
+        import ray
+    except ImportError as error:
+        raise missing_extra("--ray" if address else "--workers", "ray", "ray") from error
+    if address and ray.is_initialized():
+        if address not in ("auto", ray.get_runtime_context().gcs_address):
+            raise GradscopeError(
+                f"this process is connected to another Ray cluster than {address}.\n"
+                "Pass ray='auto' to use that one, or call ray.shutdown() first."
+            )
+    elif address and address != "auto":
+        _knock(address)
+    return ray
+
+
+@contextmanager
+def connected(address: str | None, workers: int | None) -> Iterator[Any]:
+    """Ray, connected. A connection that the caller had already is used, and left open."""
+    ray = import_ray(address)
+    if ray.is_initialized():
+        yield ray
+        return
+    debug = os.environ.get("GRADSCOPE_DEBUG") == "1"
+    settings: dict[str, Any] = {
+        "address": address or "local",
+        "log_to_driver": debug,
+        "logging_level": logging.INFO if debug else logging.CRITICAL,
+    }
+    if not address:
+        settings |= {"include_dashboard": False, "num_cpus": max(_cores(ray), workers or 1)}
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Ray would keep its own
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        try:
+            with (
+                confined(),
+                warnings.catch_warnings(action=None if debug else "ignore"),
+                nullcontext() if debug else without_stderr(),
+            ):
+                ray.init(**settings)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:300]
+            raise Stopped(
+                f"cannot join the Ray cluster at {address}: {cause}\n"
+                "Run gradscope on one of its nodes, with the same versions of Python and Ray."
+                if address
+                else f"cannot start Ray: {cause}\nLeave out --workers to run in one process."
+            ) from error
+        yield ray
+
+
+@contextmanager
+def confined() -> Iterator[None]:
+    """Keep the Ray processes that start in this block to this machine."""
+    from ray._private import node, ray_constants
+
+    with (
+        patch.dict(os.environ, _ENVIRONMENT),
+        # Under `uv run`, Ray would also upload the current folder and install its project again.
+        patch.multiple(
+            ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
+        ),
+        # With the dashboard and usage reports both off, Ray still starts their server, which asks
+        # the cloud providers' metadata services where it is. No setting stops that.
+        patch.object(node.Node, "start_api_server"),
+    ):
+        yield
+
+
+def _cores(ray: Any) -> int:
+    """Those that this process may use, within a container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(min(allowed or 1, ray._private.utils.get_num_cpus()))
+
+
+def _knock(address: str) -> None:
+    try:
+        place = urlsplit(f"//{address}")
+        if place.path or not (place.hostname and place.port):
+            raise ValueError(address)
+        socket.create_connection((place.hostname, place.port), timeout=10).close()
+    except ValueError:
+        raise GradscopeError(
+            f"--ray cannot be {address!r}.\n"
+            "Give the head node's HOST:PORT, as `ray start --head` prints it, or 'auto'."
+        ) from None
+    except OSError as error:
+        raise Stopped(
+            f"no Ray cluster answers at {address} ({error.strerror or error}).\n"
+            "Start one with `ray start --head`, or use --workers N for this machine alone."
+        ) from error

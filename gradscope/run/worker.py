@@ -1,0 +1,77 @@
+"""The Ray actor. Importing this module leaves TensorFlow alone, so the actor can set it up."""
+
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from gradscope.errors import GradscopeError, listing
+from gradscope.models.runtime import import_tensorflow
+from gradscope.store.target import Stopped, may_pass
+
+if TYPE_CHECKING:
+    from gradscope.run.job import Job
+    from gradscope.run.options import Options
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a worker needs to build the driver's job again."""
+
+    kind: "type[Job]"
+    model: Any
+    data: Any
+    arguments: dict[str, Any]
+    options: "Options"
+    folder: str  # where relative paths start
+    identity: dict[str, Any]
+
+
+class Worker:
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+        self._job: Job | None = None
+
+    def step(self, plan: list[Any], start: int) -> tuple[int, Any]:
+        """The batch's end, its step and what its rows warned of; or the user's error.
+
+        An error is returned, so that the driver raises the one that comes first in the data.
+        """
+        try:
+            job = self._job = self._job or self._load(*plan)
+            job.setup.data.log.clear()
+            batch = job.setup.data.read(start, start + job.batch_size)
+            return start, (start + len(batch), job.step(batch), job.setup.data.log)
+        except GradscopeError as error:
+            return start, (Stopped if may_pass(error) else GradscopeError)(str(error))
+
+    def _load(self, plan: Any) -> "Job":
+        threading = import_tensorflow(quiet=True).config.threading
+        with suppress(RuntimeError):  # an earlier attempt has set them
+            threading.set_intra_op_parallelism_threads(self._cores)
+            threading.set_inter_op_parallelism_threads(self._cores)
+        import ray
+
+        try:
+            return _build(ray.get(plan))
+        except (GradscopeError, OSError) as error:
+            raise Stopped(
+                f"on the Ray node {platform.node()}: {error}\n"
+                "Every node must see the same files under the same paths, and have the same "
+                "packages."
+            ) from error
+
+
+def _build(plan: Plan) -> "Job":
+    from gradscope.run.setup import Setup
+
+    with suppress(OSError):  # absolute paths need no such folder
+        os.chdir(plan.folder)
+    setup = Setup(plan.model, plan.data, plan.options)
+    mine = setup.identity(plan.kind.inputs(plan.arguments))
+    if other := [
+        name for name in plan.identity | mine if mine.get(name) != plan.identity.get(name)
+    ]:
+        raise GradscopeError(f"the {listing(other)} is not the one that this run began with.")
+    return plan.kind(setup, **plan.arguments)
