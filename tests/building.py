@@ -39,7 +39,7 @@ def classifier(x, body, library=keras):
     """A compiled three-class model around `body(library.layers, input)`."""
     library.utils.set_random_seed(0)
     layers = library.layers
-    start = library.Input(x.shape[1:], dtype=x.dtype.name)
+    start = library.Input(x.shape[1:], dtype="string" if x.dtype == object else x.dtype.name)
     end = layers.Dense(3, "softmax", name="head")(layers.Flatten()(body(layers, start)))
     model = library.Model(start, end)
     model.compile(loss="sparse_categorical_crossentropy")

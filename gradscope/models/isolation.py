@@ -47,7 +47,8 @@ def isolate(
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", layer.name):
             shadows.set(layer, **{"_name" if keras2 else "name": "layer"})  # graphs refuse the rest
         if is_stateful(layer):
-            shadows.set(layer, **{"_stateful" if keras2 else "stateful": False})
+            # Keras 2 also fixes the batch size in the layer's input spec.
+            shadows.set(layer, stateful=False, _stateful=False, _input_spec=None)
         if dialect.is_a(layer, "BatchNormalization") and not batch_statistics:
             shadows.wrap_call(layer, _in_inference)
         elif dialect.is_a(layer, "BatchNormalization") and keras2:

@@ -182,8 +182,9 @@ def _pair_keras2(model: Any, outputs: Any, wanted: Any, weights: Any) -> list[tu
     return list(zip(private._losses, private._loss_weights, strict=True))
 
 
-def _adjusted(loss: Any, from_logits: bool | None, dtype: tf.DType) -> Any:
-    loss = copy.copy(loss)
+def _adjusted(original: Any, from_logits: bool | None, dtype: tf.DType) -> Any:
+    loss = object.__new__(type(original))  # copy.copy would save the loss and load it again
+    vars(loss).update(vars(original))
     loss._dtype = dtype.name  # a float64 model keeps its precision through the loss
     function = getattr(loss, "fn", None)
     if function is not None and "from_logits" in inspect.signature(function).parameters:
