@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradscope.errors import GradscopeError
+from gradscope.store.reader import is_result
 
 Pattern = str | os.PathLike[str]
 
@@ -47,7 +48,8 @@ def _matches(pattern: str) -> list[Path]:
     # The file "checkpoint" is TensorFlow's list of the prefixes beside it.
     prefixes = {one for one in found if not one.exists()}
     found -= {one.with_name("checkpoint") for one in prefixes} - prefixes
-    if found := {one for one in found if not _is_plain_folder(one)}:
+    # A pattern such as *.h5 also matches the result of an earlier run.
+    if found := {one for one in found if not _is_plain_folder(one) and not is_result(one)}:
         return sorted(found, key=_natural)
     raise GradscopeError(
         f"no checkpoint matches {pattern}.\n"

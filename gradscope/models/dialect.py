@@ -91,6 +91,20 @@ def bare_activation(tensor: Any) -> str | None:
     return tensor.op.type if tensor.op.type in ("Softmax", "Sigmoid") else None
 
 
+class Keras2Callback:
+    """What Keras 2's `fit` asks of a Keras 3 callback that acts on training batches."""
+
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    _implements_predict_batch_hooks = _implements_test_batch_hooks
+
+
 def annotated(tensor: Any, mask: Any, logits: Any) -> Any:
     """Attach what Keras passes along on tensors, and every TensorFlow operation drops."""
     if mask is not None:

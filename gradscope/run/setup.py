@@ -90,6 +90,7 @@ class Setup:
         *,
         resumable: bool = False,
         protect: Collection[Path] = (),
+        rows: int | None = None,
     ) -> Writer:
         """A writer for `options.output`, whose attributes are enough to repeat the run."""
         options = self.options
@@ -116,7 +117,7 @@ class Setup:
             identity = {"command": command, **self.identity(protect), "options": described}
         return Writer(
             options.output,
-            rows=len(self.data),
+            rows=rows or len(self.data),
             attrs={name: value for name, value in attrs.items() if value is not None},
             protect=[*self.opened.files, *self.data.files, *protect],
             force=options.force,
