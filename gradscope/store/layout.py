@@ -17,6 +17,9 @@ _JSON_NAMES = "json_attributes"
 
 Key = tuple[str, ...]
 
+# Written as rows, like every other tensor, but stored with a column for each example.
+BY_COLUMN: frozenset[Key] = frozenset({("influence", "scores")})
+
 _UNSAFE_IN_NAME = re.compile("[%/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNSAFE_IN_TEXT = re.compile("[\x00\ud800-\udfff]")
 

@@ -88,8 +88,8 @@ class FileSink:
             if key not in self._positions:
                 self._reserve(key, array.shape[1:], array.dtype)
             if key in BY_COLUMN:
-                for line, values in enumerate(array.T):
-                    offset = (line * self._rows + start) * array.itemsize
+                for number, values in enumerate(array.T):
+                    offset = (number * self._rows + start) * array.itemsize
                     self._file.write(self._positions[key] + offset, values)
                 return
             row_bytes = math.prod(array.shape[1:]) * array.itemsize
