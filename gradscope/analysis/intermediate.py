@@ -1,14 +1,17 @@
-"""`intermediate`: each row's gradient at the output of a layer."""
+"""`intermediate`: each row's gradient at the output of a layer, and Grad-CAM maps."""
 
 from typing import Any
 
-from gradscope.analysis import describe
+from gradscope.analysis.at_sites import Arrays, AtSites
+from gradscope.analysis.gradcam import channels_first, class_map, last_feature_map
 from gradscope.data import Batch
+from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Request
+from gradscope.errors import GradscopeError, listing
 from gradscope.models.patterns import Patterns, choose_layers
-from gradscope.run.job import Job, Step
+from gradscope.run.job import Step
 from gradscope.run.loop import run
-from gradscope.run.reducers import Size, Totals
+from gradscope.run.reducers import Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer
 
@@ -23,12 +26,19 @@ def intermediate(
     gradcam: bool = False,
     **options: Any,
 ) -> Result:
-    """Row i is the gradient of example i's loss at the layer's output for that example."""
+    """Row i is the gradient of example i's loss at the layer's output for that example.
+
+    With `gradcam`, the defaults are Grad-CAM's own: the predicted class's score, at the last
+    convolutional feature map.
+    """
     arguments = {"layer": layer, "pre_activation": pre_activation, "activations": activations}
-    return run(Intermediate, model, data, arguments, options)
+    if not gradcam:
+        return run(Intermediate, model, data, arguments, options)
+    options["of"] = options.get("of") or "class:predicted"
+    return run(GradCam, model, data, arguments | {"method": "gradcam"}, options)
 
 
-class Intermediate(Job):
+class Intermediate(AtSites):
     command = "intermediate"
     cheaper = "Choose fewer layers with --layer, or fewer rows with --slice or --sample."
 
@@ -40,12 +50,56 @@ class Intermediate(Job):
         request = Request(layers=layers, pre_activation=pre_activation, activations=activations)
         self.program = setup.program(request)
 
-    def step(self, batch: Batch) -> Step:
-        step, results = self.run(batch)
-        step.rows |= results
-        for key, values in results.items():
-            step.totals[key] = Size.of(describe.row_squares(values), batch.index)
-        return step
+
+class GradCam(AtSites):
+    command, cheaper = Intermediate.command, Intermediate.cheaper
+
+    def __init__(
+        self, setup: Setup, layer: Patterns, pre_activation: bool, activations: bool, method: str
+    ) -> None:
+        super().__init__(setup)
+        names = self.engine.names
+        layers = choose_layers(names, layer) if layer else [last_feature_map(self.engine.survey)]
+        self.program = setup.program(
+            Request(
+                layers=tuple(layers), pre_activation=pre_activation, activations=True, points=True
+            )
+        )
+        self._stored = ("intermediate", "activation") if activations else ("intermediate",)
+        self._chosen_for_user = not layer
+        # A loss falls as the evidence for the label grows.
+        self._sign = -1 if isinstance(self.engine.objective, Loss) else 1
+        self._mapped = {
+            key[1]: channels_first(names, key[1])
+            for key, shape in self.program.row.shapes.items()
+            if key[0] == "intermediate" and len(shape) > 1
+        }
+        if not self._mapped:
+            reasons = list(self.program.row.missing.values())
+            why = f"no gradient ({reasons[0]})" if reasons else "no positions to draw a map over"
+            raise GradscopeError(
+                f"--gradcam needs a feature map, but {listing(layers)} has {why}.\n"
+                "Choose a layer before the pooling or flattening with --layer."
+            )
+
+    def tensors(self, batch: Batch, step: Step, results: Arrays) -> Arrays:
+        stored = {key: values for key, values in results.items() if key[0] in self._stored}
+        for name, first in self._mapped.items():
+            gradient = self._sign * results["intermediate", name]
+            stored["gradcam", name] = class_map(results["activation", name], gradient, first)
+        return stored
 
     def finish(self, writer: Writer, totals: Totals) -> None:
-        describe.describe_rows(writer, self.program, totals)
+        super().finish(writer, totals)
+        self.keep_first_rows(writer)
+        where = listing(self._mapped) + (" (the last feature map)" if self._chosen_for_user else "")
+        what = f"raise the objective, {self.engine.objective.description}"
+        if self._sign < 0:
+            what = "lower the loss: the evidence for the label"
+        writer.note(f"Grad-CAM at {where} marks, from 0 to 1, the places that {what}.")
+        for name in self._mapped:
+            if blank := int(totals["gradcam", name].zero_rows):
+                writer.note(
+                    f"{blank:,} of the maps at {name} {'is' if blank == 1 else 'are'} all zero: "
+                    "no place there counts in favour."
+                )

@@ -28,16 +28,21 @@ def _number_or_file(value: str) -> float | Path:
     "--baseline",
     metavar="NUMBER|FILE",
     type=_number_or_file,
-    help="Where integrated gradients start: a number or an array file. Default: zeros.",
+    help="Where integrated gradients start: a number, or one example in a .npy or .npz file. For "
+    "ids it is a token id. Default: zeros.",
 )
 @click.option(
-    "--steps", metavar="K", type=POSITIVE, help="Integration steps, or SmoothGrad's samples."
+    "--steps",
+    metavar="K",
+    type=POSITIVE,
+    help="SmoothGrad's noisy copies (default 50), or equal integration steps (default: as many as "
+    "each example needs to add up within 1%).",
 )
 @click.option(
     "--noise",
     metavar="SHARE",
     type=click.FloatRange(min=0),
-    help="SmoothGrad's noise, as a share of the input's range.",
+    help="SmoothGrad's noise, as a share of each example's range. Default: 0.15.",
 )
 def input_gradients(**options: Any) -> None:
     """Each example's gradient at the input, or an attribution.

@@ -15,7 +15,12 @@ from gradscope.cli.running import run
 )
 @click.option("--pre-activation", is_flag=True, help="Look before the layer's own activation.")
 @click.option("--activations", is_flag=True, help="Also store the layers' outputs.")
-@click.option("--gradcam", is_flag=True, help="Also store Grad-CAM maps.")
+@click.option(
+    "--gradcam",
+    is_flag=True,
+    help="Also store Grad-CAM maps. The defaults become --of class:predicted and the last "
+    "convolutional feature map.",
+)
 def intermediate(**options: Any) -> None:
     """Each example's gradient at the layers' outputs.
 
@@ -24,6 +29,6 @@ def intermediate(**options: Any) -> None:
     \b
     Examples:
       gradscope intermediate --layer dense1
-      gradscope intermediate --layer conv2 --gradcam --of class:predicted
+      gradscope intermediate --gradcam
     """
     run("intermediate", options)

@@ -1,9 +1,32 @@
 from typing import Any
 
-from gradscope.cli.options import command
+import click
+
+from gradscope.cli.options import POSITIVE, command, weights
 from gradscope.cli.running import run
 
 
 @command("rank")
+@click.option(
+    "--by",
+    type=click.Choice(["norm", "self-influence"]),
+    help="The gradient's norm (default), or its square summed over --checkpoints.",
+)
+@click.option("--top", metavar="K", type=POSITIVE, help="How many examples to list. Default: 20.")
+@weights
+@click.option(
+    "--checkpoints",
+    metavar="GLOB",
+    help="Saved models or weights files from training, in quotes. Implies --by self-influence.",
+)
 def rank(**options: Any) -> None:
+    """The examples with the largest gradients.
+
+    These are often mislabelled or unusual. Every example's score goes to <model>.rank.h5.
+
+    \b
+    Examples:
+      gradscope rank model.keras data.npz
+      gradscope rank --by self-influence --checkpoints 'run/*.weights.h5'
+    """
     run("rank", options)

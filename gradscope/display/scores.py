@@ -1,3 +1,76 @@
-from gradscope.display.summary import gradient_table
+"""The tables of `rank` and `influence`."""
 
-rank_table = influence_table = gradient_table
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from gradscope.display.text import number, plain, table
+from gradscope.errors import listing
+from gradscope.store import Result
+
+Record = dict[str, Any]
+
+MOST_QUERIES = 8
+
+
+def rank_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+    top = result.records.get("top", [])
+    by = result.attrs.get("options", {}).get("by", "score")
+    columns: dict[str, Any] = {
+        "rank": [str(place) for place in range(1, len(top) + 1)],
+        "row": [str(record["row"]) for record in top],
+        by: [number(record["score"]) for record in top],
+        _objective(result): [number(record["loss"]) for record in top],
+        "label": [_value(record["label"]) for record in top],
+        "prediction": [plain(_value(r["prediction"]), "yellow" * _is_wrong(r)) for r in top],
+    }
+    yield table(columns, width, right=("rank", "row", by, _objective(result)))
+
+
+def influence_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+    queries = result.records.get("queries", [])
+    shown = queries if full else queries[:MOST_QUERIES]
+    for query in shown:
+        facts = [f"{name} {_value(query[name])}" for name in ("label", "prediction")]
+        facts = [fact for fact in facts if not fact.endswith(" ")]
+        facts.append(f"{_objective(result)} {number(query['loss'])}")
+        yield plain(f"Query row {query['row']}: {', '.join(facts)}", "bold")
+        pairs = list(zip_longest(query["helps"], query["hurts"]))
+        if pairs:
+            helps, hurts = zip(*pairs, strict=True)
+            # A space keeps the two sides' headings distinct.
+            columns = _side("helps", helps, "") | _side("   hurts", hurts, " ")
+            yield table(columns, width, right=[name for name in columns if "label" not in name])
+        else:
+            yield Text("No example helps or hurts it: its scores are all zero or not finite.")
+        yield Text()
+    if len(shown) < len(queries):
+        yield Text(f"{len(shown)} of {len(queries):,} queries shown: 'gradscope show' lists all.")
+    yield Text("Training on a row that helps lowers the query's loss; one that hurts raises it.")
+
+
+def _side(title: str, records: tuple[Record | None, ...], pad: str) -> dict[str, Any]:
+    return {
+        f"{title}: row": [str(record["row"]) if record else "" for record in records],
+        f"{pad}score": [number(record["score"]) if record else "" for record in records],
+        f"label{pad}": [_value(record["label"]) if record else "" for record in records],
+    }
+
+
+def _objective(result: Result) -> str:
+    return "loss" if result.attrs.get("options", {}).get("of", "loss") == "loss" else "objective"
+
+
+def _value(value: Any) -> str:
+    """A class, a list of classes or a number."""
+    if isinstance(value, list):
+        return listing(value, most=4) or "none"
+    return "" if value is None else str(number(value, 4) if isinstance(value, float) else value)
+
+
+def _is_wrong(record: Record) -> bool:
+    label = record["label"]
+    return isinstance(label, int | str | list) and label != record["prediction"]

@@ -1,0 +1,39 @@
+"""What `input` and `intermediate` share: a tensor for each row at places in the model."""
+
+import numpy as np
+
+from gradscope.analysis import describe
+from gradscope.analysis.samples import keep_samples
+from gradscope.data import Batch
+from gradscope.run.job import Job, Step
+from gradscope.run.reducers import Size, Totals
+from gradscope.store import Key, Writer
+
+Arrays = dict[Key, np.ndarray]
+
+_SHOWN_ROWS = 12
+
+
+class AtSites(Job):
+    def tensors(self, batch: Batch, step: Step, results: Arrays) -> Arrays:
+        """What to store, given the program's results."""
+        return results
+
+    def step(self, batch: Batch) -> Step:
+        step, results = self.run(batch)
+        if ("classes",) in results:
+            step.rows["examples", "class"] = results["classes",]
+        with np.errstate(all="ignore"):  # non-finite rows are reported, not warned of
+            tensors = self.tensors(batch, step, results)
+        for key, values in tensors.items():
+            step.rows[key] = values.astype(self.dtype, copy=False)
+            step.totals[key] = Size.of(describe.row_squares(values), batch.index)
+        return step
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        sizes = {key: total for key, total in totals.items() if isinstance(total, Size)}
+        describe.describe_rows(writer, self.program, sizes)
+
+    def keep_first_rows(self, writer: Writer) -> None:
+        data = self.setup.data
+        keep_samples(writer, self.engine.signature, data, range(min(len(data), _SHOWN_ROWS)))

@@ -1,0 +1,90 @@
+"""Where integrated gradients start: a number, an array or a file, in the input's own terms."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradscope.analysis.moved import REQUEST, Points
+from gradscope.data import Input
+from gradscope.data.inputs import adapt_input, fitted
+from gradscope.data.log import Log, Place
+from gradscope.errors import GradscopeError, listing
+from gradscope.run.setup import Setup
+
+
+def starting_points(setup: Setup, baseline: Any, like: Points) -> Points:
+    """One row for each point of `like`. An input with no baseline starts from zeros."""
+    engine, first = setup.engine, setup.first()
+    sites = {
+        port.name: [
+            site for site in engine.survey.stand_ins(port.name) or [port.name] if site in like
+        ]
+        for port in engine.signature.inputs
+    }
+    given = _by_input(_read(baseline), [name for name in sites if sites[name]])
+    points = {name: np.zeros_like(point[:1]) for name, point in like.items()}
+    if given:
+        x = tuple(
+            _as_row(given[port.name], port, row) if port.name in given else row
+            for port, row in zip(engine.signature.inputs, first.x, strict=True)
+        )
+        results = engine.run(REQUEST, replace(first, x=x))  # this looks token ids up
+        points |= {s: np.asarray(results["point", s]) for name in given for s in sites[name]}
+    return points
+
+
+def _read(baseline: Any) -> Any:
+    if not isinstance(baseline, str | os.PathLike):
+        return baseline
+    try:
+        with open(os.path.expanduser(baseline), "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return dict(loaded) if isinstance(loaded, Mapping) else loaded
+    except OSError as error:
+        raise GradscopeError(f"cannot read the baseline {baseline}: {error.strerror}.") from error
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise GradscopeError(
+            f"the baseline {baseline} is not a sound .npy or .npz file of numbers.\n"
+            "Save one example with numpy.save, or give a number."
+        ) from error
+
+
+def _by_input(baseline: Any, names: list[str]) -> dict[str, Any]:
+    if not isinstance(baseline, Mapping):
+        return {} if baseline is None else dict.fromkeys(names, baseline)
+    if len(baseline) == len(names) == 1:
+        return dict(zip(names, baseline.values(), strict=True))
+    if not set(baseline) <= set(names):
+        raise GradscopeError(
+            f"the baseline holds {listing(baseline)}, but the inputs that have a gradient are "
+            f"{listing(names)}.\nName each array after its input."
+        )
+    return dict(baseline)
+
+
+def _as_row(value: Any, port: Input, like: np.ndarray) -> np.ndarray:
+    label, shape = f"the baseline for '{port.name}'", like.shape[1:]
+    if port.dtype == "string":
+        raise GradscopeError(f"'{port.name}' takes text, so it has no --baseline. Leave it out.")
+    try:
+        values = np.asarray(value, np.float64)
+    except (TypeError, ValueError):
+        values = np.array(np.nan)
+    if not np.isfinite(values).all():
+        raise GradscopeError(f"{label} must be a finite number, or an array of them.")
+    if fitted(values.shape, shape) or (
+        values.shape[:1] == (1,) and fitted(values.shape[1:], shape)
+    ):
+        values = values.reshape(shape)
+    elif values.size > 1 and values.shape != shape[-1:]:
+        raise GradscopeError(
+            f"{label} has shape {values.shape}, but one example has {shape}.\n"
+            "Give one example, one value for each channel, or one number."
+        )
+    row = np.broadcast_to(values.squeeze() if values.size == 1 else values, like.shape)
+    return adapt_input(row, port, Place(label, np.zeros(1, int), Log())).astype(like.dtype)

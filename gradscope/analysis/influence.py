@@ -1,0 +1,189 @@
+"""`influence`: the inner products of training and query gradients (TracIn; Pruthi et al., 2020)."""
+
+import os
+import weakref
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradscope.analysis import describe
+from gradscope.analysis.queries import SameQueries, for_query, open_queries
+from gradscope.analysis.samples import keep_samples
+from gradscope.analysis.scoring import Scoring, Top, with_checkpoints
+from gradscope.analysis.snapshots import Memo
+from gradscope.data import Batch
+from gradscope.engine.objectives import Loss
+from gradscope.errors import GradscopeError, check_count, listing
+from gradscope.models.patterns import Patterns
+from gradscope.run.job import Step, as_arrays
+from gradscope.run.loop import run
+from gradscope.run.reducers import Size, Totals
+from gradscope.run.setup import Setup
+from gradscope.store import Key, Result, Writer
+
+_MOST_SCORES = 2**24  # in one step
+
+
+def influence(
+    model: Any,
+    data: Any,
+    query: Any = None,
+    *,
+    query_slice: str | slice | None = None,
+    query_split: str | None = None,
+    query_x: Any = None,
+    query_y: Any = None,
+    top: int = 5,
+    weights: Patterns = None,
+    checkpoints: Any = None,
+    project: int | None = None,
+    **options: Any,
+) -> Result:
+    """`result["scores"][q, i]` is positive where training on example i lowers query q's loss.
+
+    `query` is a path or live data, as `data` is. `result.records["queries"]` lists the `top`
+    examples that most help and hurt each query.
+    """
+    if query is None:
+        raise GradscopeError("there is no query. Give the rows to explain as query=(x, y).")
+    check_count("top", top)
+    check_count("project", project)
+    model, paths = with_checkpoints(model, checkpoints)
+    choice = {"slice": query_slice, "split": query_split, "x": query_x, "y": query_y}
+    arguments = {
+        "query": query,
+        **{f"query_{name}": value for name, value in choice.items()},
+        "top": top,
+        "weights": weights,
+        "checkpoints": paths,
+        "project": project,
+    }
+    return run(Influence, model, data, arguments, options)
+
+
+class Influence(Scoring):
+    command = "influence"
+    cheaper = "Choose fewer queries with --query-slice, or fewer rows with --slice or --sample."
+
+    def __init__(
+        self,
+        setup: Setup,
+        query: Any,
+        top: int,
+        weights: Patterns,
+        checkpoints: list[str] | None,
+        project: int | None,
+        **choice: Any,
+    ) -> None:
+        choice = {name.removeprefix("query_"): value for name, value in choice.items()}
+        self._queries = queries = open_queries(setup, query, choice)
+        self._close = weakref.finalize(self, queries.close)
+        # The norms are what verifies a projection's rules.
+        super().__init__(setup, weights, checkpoints, "norms" if project else "full", project)
+        self._top, self._project = top, project
+        self._same = SameQueries(np.array(queries.fingerprint()))
+        self._memo = Memo()
+
+    @classmethod
+    def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
+        labels = np.ravel(arguments["query_y"] or [])
+        given = [arguments["query"], *(str(key).rpartition("=")[2] for key in labels)]
+        files = [Path(path) for path in given if isinstance(path, str | os.PathLike)]
+        return [*super().inputs(arguments), *files]
+
+    @property
+    def batch_size(self) -> int:
+        return max(1, min(super().batch_size, _MOST_SCORES // len(self._queries)))
+
+    def nbytes(self) -> int:
+        return len(self.setup.data) * (8 + (len(self._queries) + 1) * self.dtype.itemsize)
+
+    def step(self, batch: Batch) -> Step:
+        total = np.zeros((len(self._queries), len(batch)))
+        size = super().batch_size
+        with np.errstate(all="ignore"):  # non-finite rows are reported, not warned of
+            for number in self.snapshots:
+                with self.snapshots.at(number):
+                    step, results = self.run(batch)
+                    rows = _matrices(results)
+                    for start in range(0, len(total), size):
+                        make = partial(self._query_gradients, start, start + size)
+                        for a, b in zip(self._memo.get((number, start), make), rows, strict=True):
+                            total[start : start + size] += a @ b.T
+            scores = total.astype(self.dtype)
+        if self.snapshots.paths:
+            step.rows["examples", "loss"] = self.predictions.losses(batch)
+        step.rows["influence", "scores"] = scores.T
+        finite = np.isfinite(scores)
+        squares = describe.row_squares(np.where(finite, scores, 0).T)
+        step.totals = {
+            ("helps",): Top.of(self._top, scores, batch.index),
+            ("hurts",): Top.of(self._top, -scores, batch.index),
+            ("size",): Size.of(np.where(finite.any(axis=0), squares, np.nan), batch.index),
+            ("queries",): self._same,
+        }
+        return step
+
+    def _query_gradients(self, start: int, stop: int) -> list[np.ndarray]:
+        # Queries of another length, or with no sample weights, get a program of their own.
+        batch = self._queries.read(start, stop)
+        return _matrices(as_arrays(self.engine.run(self.program.request, batch)))
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        queries, signature = self._queries, self.engine.signature
+        records = [
+            self.predictions.describe(queries, number)
+            | {
+                "helps": self._listed(totals["helps",].above(0, number), 1),
+                "hurts": self._listed(totals["hurts",].above(0, number), -1),
+            }
+            for number in range(len(queries))
+        ]
+        writer.record("queries", records)
+        writer.put(("queries", "index"), queries.index)
+        listed = (entry["row"] for one in records for entry in one["helps"] + one["hurts"])
+        keep_samples(writer, signature, self.setup.data, map(self.position, listed))
+        keep_samples(writer, signature, queries, range(len(queries)), "query_samples")
+        self.remark(writer, totals["size",])
+        self._remark_on_queries(writer, totals["helps",])
+        self._close()
+
+    def _listed(self, best: list[tuple[int, float]], sign: int) -> list[dict[str, Any]]:
+        def label(position: int) -> Any:
+            return self.predictions.label(self.setup.data.read(position, position + 1))
+
+        return [
+            {"row": row, "score": sign * score, "label": label(self.position(row))}
+            for row, score in best
+        ]
+
+    def _remark_on_queries(self, writer: Writer, helps: Top) -> None:
+        queries, data = self._queries, self.setup.data
+        for said, known, say in (
+            (queries.notes, data.notes, writer.note),
+            (queries.warnings, data.warnings, writer.warn),
+        ):
+            for text in said:
+                if text not in known:
+                    say(f"In the query: {for_query(text)}")
+        if len(bad := queries.index[np.isinf(helps.scores[:, 0])]):
+            writer.warn(f"Every score is NaN or infinite for query {listing(bad)}.")
+        if self._project:
+            writer.warn(
+                f"The scores are approximate: gradients were projected to {self._project:,} "
+                f"numbers. A score's typical error is {self._project**-0.5:.1%} of the product of "
+                "the two gradients' norms. Leave out --project for exact ones."
+            )
+        if not isinstance(self.engine.objective, Loss):
+            writer.warn(
+                f"The scores compare gradients of {self.engine.objective.description}, not of the "
+                "loss: read 'helps' as 'points the same way', and 'hurts' as the opposite."
+            )
+
+
+def _matrices(results: dict[Key, np.ndarray]) -> list[np.ndarray]:
+    """A matrix for each weight, or the one projection, with a row for each example."""
+    kept = (value for key, value in results.items() if key[0] in ("per_example", "projected"))
+    return [value.reshape(len(value), -1) for value in kept]

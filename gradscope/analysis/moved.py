@@ -1,0 +1,48 @@
+"""The objective and its input gradients at points other than the data's own."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradscope.analysis.at_sites import Arrays
+from gradscope.data import Batch
+from gradscope.engine.engine import Engine
+from gradscope.engine.request import Request
+from gradscope.run.job import as_arrays
+
+REQUEST = Request(inputs=True, points=True)
+
+Points = dict[str, np.ndarray]  # by input; for token ids, the embedding's output
+
+
+@dataclass
+class Mover:
+    """Moves a batch's inputs. Each row keeps its labels, class, masks and dropout."""
+
+    engine: Engine
+    batch: Batch
+    points: Points  # the batch's own
+    classes: np.ndarray | None
+    size: int  # the most rows to evaluate at once
+
+    def at(self, rows: np.ndarray, points: Points) -> tuple[np.ndarray, Points]:
+        """The objective and its gradients, for these positions in the batch moved to `points`."""
+        dtype = self.engine.subject.dtype.name
+        changes: Arrays = {("point", name): x.astype(dtype) for name, x in points.items()}
+        if self.classes is not None:
+            changes["classes",] = self.classes[rows]
+        roles = (self.batch.x, self.batch.y, self.batch.sample_weight)
+        x, y, weights = (tuple(a if a is None else a[rows] for a in role) for role in roles)
+        chosen = Batch(self.batch.index[rows], x, y, weights)
+        results = as_arrays(self.engine.run(REQUEST, chosen, changes))
+        gradients = {key[1]: value for key, value in results.items() if key[0] == "input"}
+        return results["examples", "loss"].astype(np.float64), gradients
+
+
+def by_row(values: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """One number a row, shaped to multiply the rows of `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def row_sums(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), -1).sum(axis=1, dtype=np.float64)

@@ -1,0 +1,85 @@
+"""`rank`: the examples with the largest gradients, which are often mislabelled or unusual."""
+
+from typing import Any
+
+import numpy as np
+
+from gradscope.analysis.samples import keep_samples
+from gradscope.analysis.scoring import Scoring, Top, with_checkpoints
+from gradscope.data import Batch
+from gradscope.errors import GradscopeError, check_choice, check_count
+from gradscope.models.patterns import Patterns
+from gradscope.run.job import Step
+from gradscope.run.loop import run
+from gradscope.run.reducers import Size, Totals
+from gradscope.run.setup import Setup
+from gradscope.store import Key, Result, Writer
+
+
+def rank(
+    model: Any,
+    data: Any,
+    *,
+    by: str | None = None,
+    top: int = 20,
+    weights: Patterns = None,
+    checkpoints: Any = None,
+    **options: Any,
+) -> Result:
+    """Score every example, and list the `top` highest in `result.records["top"]`.
+
+    `by` is "norm", the gradient's L2 norm, or "self-influence", its square summed over
+    `checkpoints`. The default is "norm", unless there are checkpoints.
+    """
+    by = by or ("norm" if checkpoints is None else "self-influence")
+    check_choice("by", by, ("norm", "self-influence"))
+    check_count("top", top)
+    if by == "norm" and checkpoints is not None:
+        raise GradscopeError(
+            "--by norm uses the model's own weights, not --checkpoints.\nUse --by self-influence."
+        )
+    model, paths = with_checkpoints(model, checkpoints)
+    arguments = {"by": by, "top": top, "weights": weights, "checkpoints": paths}
+    return run(Rank, model, data, arguments, options)
+
+
+class Rank(Scoring):
+    command = "rank"
+
+    def __init__(
+        self, setup: Setup, by: str, top: int, weights: Patterns, checkpoints: list[str] | None
+    ) -> None:
+        super().__init__(setup, weights, checkpoints, "norms")
+        self._by, self._top = by.replace("-", "_"), top
+
+    def step(self, batch: Batch) -> Step:
+        step, norms = self.run(batch)
+        squares = _squares(norms)
+        scores = {"norm": np.sqrt(squares), "self_influence": squares}
+        if self.snapshots.paths:
+            scores["self_influence"] = np.zeros(len(batch))
+            for number in self.snapshots:
+                with self.snapshots.at(number):
+                    scores["self_influence"] += _squares(self.run(batch)[1])
+        with np.errstate(over="ignore"):
+            for name in dict.fromkeys([self._by, *scores]):
+                step.rows["scores", name] = scores[name].astype(self.dtype)
+        chosen = step.rows["scores", self._by]
+        step.totals["top",] = Top.of(self._top, chosen[None], batch.index)
+        step.totals["size",] = Size.of(np.square(chosen, dtype=np.float64), batch.index)
+        return step
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        data, best = self.setup.data, totals["top",].above(-np.inf)
+        positions = [self.position(row) for row, _ in best]
+        records = [
+            {"row": row, "score": score} | self.predictions.describe(data, position)
+            for (row, score), position in zip(best, positions, strict=True)
+        ]
+        writer.record("top", records)
+        keep_samples(writer, self.engine.signature, data, positions)
+        self.remark(writer, totals["size",])
+
+
+def _squares(norms: dict[Key, np.ndarray]) -> np.ndarray:
+    return np.square(list(norms.values()), dtype=np.float64).sum(axis=0)
