@@ -1,0 +1,121 @@
+"""`GradientLogger`: gradient statistics during `fit`."""
+
+import numbers
+import os
+from typing import Any, Literal
+
+import keras
+
+from gradscope.analysis.history import History
+from gradscope.analysis.logbook import Logbook
+from gradscope.analysis.probe import Probe, probe_options
+from gradscope.analysis.stepping import own_random_state
+from gradscope.engine.request import check_reduction
+from gradscope.errors import GradscopeError
+from gradscope.models.dialect import Keras2Callback
+from gradscope.models.patterns import Patterns
+from gradscope.run.setup import Setup
+
+
+class GradientLogger(Keras2Callback, keras.callbacks.Callback):
+    """Logs the gradient on the rows of `data`: before training, then `every` epoch or N steps.
+
+    `log_dir` gets TensorBoard events and `output` an HDF5 history; give either or both. `entries`
+    single entries of each weight are followed, chosen from `seed`. The other options are those of
+    `gradscope.aggregate`, such as `sample=256`. Training itself is not changed.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        log_dir: str | os.PathLike[str] | None = None,
+        output: str | os.PathLike[str] | None = None,
+        *,
+        every: int | Literal["epoch"] = "epoch",
+        entries: int = 3,
+        weights: Patterns = None,
+        reduction: str = "mean",
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if log_dir is None and output is None:
+            raise GradscopeError(
+                "GradientLogger has nowhere to write.\n"
+                "Give log_dir='logs' for TensorBoard, output='history.h5', or both."
+            )
+        if every != "epoch" and not _is_count(every, 1):
+            raise GradscopeError(f"every must be 'epoch' or a number of steps, not {every!r}.")
+        if not _is_count(entries, 0):
+            raise GradscopeError(f"entries must be a whole number from 0 up, not {entries!r}.")
+        check_reduction(reduction)
+        self._data, self._every, self._entries = data, every, entries
+        self._weights, self._reduction = weights, reduction
+        self._log_dir = None if log_dir is None else os.path.expanduser(log_dir)
+        self._options = probe_options({**options, "output": output})
+        self._probe: Probe | None = None
+        self._compiled: Any = None  # what the probe was traced for
+        self._begin_history()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self._probe and self._probe.setup.opened.model is not self.model:
+            self._begin_history()
+        # A model loaded from a checkpoint goes on from its optimiser's count.
+        iterations = getattr(self.model.optimizer, "iterations", 0)
+        self._step = max(self._step, int(iterations))
+        self._ready = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch, self._epoch_start = epoch, self._step
+        # A model without weights is left for `fit` to build, as that draws random numbers.
+        if not self._ready and self.model.built and self.model.weights:
+            self._start(epoch)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # With steps_per_execution, `batch` moves in strides and may overshoot the epoch's end.
+        done = min(batch + 1, self.params.get("steps") or batch + 1)
+        before, self._step = self._step, self._epoch_start + done
+        if not self._ready:
+            self._start(self._epoch + 1)
+        elif self._every != "epoch" and self._step // self._every > before // self._every:
+            self._record(self._epoch + 1)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._every == "epoch" and self._ready:
+            self._record(epoch + 1)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._logbook.close_events()
+
+    def _begin_history(self) -> None:
+        arguments = {
+            "every": self._every,
+            "entries": self._entries,
+            "weights": self._weights,
+            "reduction": self._reduction,
+        }
+        history = History(self._entries, self._options.seed)
+        self._logbook = Logbook(history, self._log_dir, arguments)
+        self._step = 0
+
+    def _start(self, epoch: int) -> None:
+        model = self.model
+        # Each compile() makes a new train_function.
+        compiled = model.train_function, [id(weight) for weight in model.trainable_weights]
+        with own_random_state(self._options.seed):
+            if self._probe is None or compiled != self._compiled:
+                if self._probe:
+                    self._probe.setup.close()
+                setup = Setup(model, self._data, self._options)
+                self._probe = Probe(setup, self._weights, self._reduction)
+                self._compiled = compiled
+            self._record(epoch)
+        self._ready = True
+
+    def _record(self, epoch: int) -> None:
+        assert self._probe is not None
+        if self._step != self._logbook.last_step:
+            self._logbook.record(self._probe, self._step, epoch)
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) >= least

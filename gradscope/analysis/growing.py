@@ -1,0 +1,61 @@
+"""A history file that grows, and is a complete result at every moment.
+
+HDF5 cannot append safely: a crash in the middle spoils the file, and readers are locked out. So
+the file grows in memory, and each time its bytes replace the one on disk in one atomic step.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from gradscope.store import Key
+from gradscope.store.layout import to_path
+from gradscope.store.target import Partial, writing
+
+_CHUNK_ROWS = 64
+
+
+class GrowingFile:
+    def __init__(self, path: Path, keys: Sequence[Key]) -> None:
+        """Take over a finished result, whose datasets under `keys` will get more rows."""
+        self._path = path
+        with writing(path):
+            image = h5py.h5f.open_file_image(path.read_bytes(), h5py.h5f.FILE_IMAGE_OPEN_RW)
+        self._file = h5py.File(image)
+        self._datasets = {key: self._resizable(to_path(key)) for key in keys}
+
+    def save(self, position: int, row: Mapping[Key, np.ndarray]) -> None:
+        """Add the row that follows `position` others. It has a value for every key."""
+        memory = {}
+        for key, values in row.items():
+            # The low-level calls, since h5py's indexing would take five times as long.
+            dataset, shape = self._datasets[key], values.shape
+            if shape not in memory:
+                place = h5py.h5s.create_simple((position + 1, *shape))
+                place.select_hyperslab((position, *[0] * len(shape)), (1, *shape))
+                memory[shape] = h5py.h5s.create_simple((1, *shape)), place
+            dataset.set_extent((position + 1, *shape))
+            dataset.write(*memory[shape], values)
+        self._file.flush()
+        with writing(self._path):
+            # Locked only for now: when training is interrupted, nothing would release it.
+            partial = Partial(self._path)
+            try:
+                partial.data.write_bytes(self._file.id.get_file_image())
+                os.replace(partial.data, partial.final)
+            finally:
+                partial.release(keep=False)
+
+    def _resizable(self, path: str) -> Any:
+        values, attrs = self._file[path][()], dict(self._file[path].attrs)
+        del self._file[path]
+        tail = values.shape[1:]
+        dataset = self._file.create_dataset(
+            path, data=values, maxshape=(None, *tail), chunks=(_CHUNK_ROWS, *tail)
+        )
+        dataset.attrs.update(attrs)
+        return dataset.id

@@ -1,0 +1,83 @@
+"""Measuring the aggregate gradient on the same rows again and again, as the weights change."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradscope.analysis import describe
+from gradscope.analysis.aggregate import Aggregate
+from gradscope.engine.graphs import Tensors, Traced
+from gradscope.errors import GradscopeError
+from gradscope.models.patterns import Patterns
+from gradscope.run.options import Options
+from gradscope.run.reducers import Totals, merged
+from gradscope.run.setup import Setup
+from gradscope.store import Writer
+
+Arrays = dict[str, np.ndarray]  # by weight
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The model at one moment. Only weights that have a gradient appear."""
+
+    loss: float
+    gradients: Arrays
+    weights: Arrays
+
+
+class Probe(Aggregate):
+    """Traced once: every reading is of the model's current weights."""
+
+    def __init__(self, setup: Setup, weights: Patterns, reduction: str) -> None:
+        super().__init__(setup, weights, reduction, stats=False)
+        self._values = Traced(self._trace_values, {}, rows=None)
+        self._trial = self.engine.feed(setup.first(self.batch_size))
+
+    def read(self) -> Reading:
+        data, progress = self.setup.data, self.setup.options.progress
+        self.program.prepare(self._trial)  # again only if all-zero gradients proved nothing
+        totals: Totals = {}
+        loss = 0.0
+        with np.errstate(all="ignore"):
+            for start in range(0, len(data), self.batch_size):
+                batch = data.read(start, start + self.batch_size)
+                step = self.step(batch)
+                totals = merged(totals, step.totals)
+                loss += step.rows["examples", "loss"].sum(dtype=np.float64)
+                if progress:
+                    progress.advance(len(batch))
+            reduced = self._reduced(totals, self.engine.penalty(self.weights, self._trial))
+            gradients = {name: np.asarray(value, self.dtype) for name, value in reduced.items()}
+        values = {key[0]: np.array(value) for key, value in self._values({}).items()}
+        return Reading(loss / len(data), gradients, {name: values[name] for name in gradients})
+
+    def describe(self, writer: Writer, measured: Container[str]) -> None:
+        """Say what a history cannot: the rows, the remarks, and why weights are not `measured`."""
+        writer.put(("examples", "index"), self.setup.data.index)
+        self.setup.add_remarks(writer)
+        for name, reason in (self.left_out | describe.weight_reasons(self.program)).items():
+            if name not in measured:
+                attributes = describe.weight_attributes(self.engine, name)
+                writer.describe(("history", "norm", name), **attributes)
+                writer.missing(("history", "norm", name), reason)
+        if self.reduction != "batch":
+            describe.note_slow_path(writer, self.program)
+            self._compare_with_batch(writer)
+
+    def _trace_values(self, _: Tensors) -> Tensors:
+        """All the weights in one call: reading each eagerly would be slower."""
+        variables = {name: self.engine.names.weights[name].variable for name in self.weights}
+        dtype = self.engine.subject.dtype
+        return {(name,): tf.cast(value.read_value(), dtype) for name, value in variables.items()}
+
+
+def probe_options(given: dict[str, Any]) -> Options:
+    """The shared options, less those for one long pass over the data."""
+    for name in ("resume", "workers", "ray"):
+        if given.get(name):
+            raise GradscopeError(f"a history is made in one process and one go. Leave out {name}.")
+    return Options.parse(given)

@@ -1,0 +1,65 @@
+"""Training steps on a model of our own, which leave the user's random numbers alone."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradscope.engine.failures import explained
+from gradscope.errors import GradscopeError
+from gradscope.models import dialect, ports
+from gradscope.models.loading.compiling import compile_model
+from gradscope.run.setup import Setup
+
+
+@contextmanager
+def own_random_state(seed: int) -> Iterator[None]:
+    """Keras seeds each new layer from Python's generator, and a user's code may draw as well."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(int(seed))
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def training_step(setup: Setup) -> Callable[[], None]:
+    """One `train_on_batch` on the whole slice. It changes the setup's model."""
+    engine, model, options = setup.engine, setup.opened.model, setup.options
+    if setup.opened.optimizer_problem:
+        raise GradscopeError(setup.opened.optimizer_problem)
+
+    def as_outputs(flat: list[Any]) -> Any:
+        if all(value is None for value in flat):
+            return None
+        return dialect.tree_of(model).pack_sequence_as(engine.survey.run.structure, flat)
+
+    if options.loss is not None or options.from_logits is not None:
+        # The steps must descend the loss whose gradient is shown.
+        losses = engine.objective.losses
+        weights = [loss.weight if loss and loss.weight is not None else 1.0 for loss in losses]
+        chosen = {"loss": [loss and loss.function for loss in losses], "loss_weights": weights}
+        compile_model(model, {k: as_outputs(v) for k, v in chosen.items()}, model.optimizer)
+
+    feed, signature = engine.feed(setup.first(len(setup.data))), engine.signature
+    inputs = [feed["x", port.name] for port in signature.inputs]
+    x = ports.pack_inputs(model, engine.subject.example, inputs)
+    labels = [feed.get(("y", output.name)) for output in signature.outputs]
+    weights = [feed.get(("w", output.name)) for output in signature.outputs]
+    y, sample_weight = as_outputs(labels), as_outputs(weights)
+
+    def step() -> None:
+        with explained("the training step failed"):
+            try:
+                model.train_on_batch(x, y, sample_weight)
+            except tf.errors.ResourceExhaustedError as error:
+                raise GradscopeError(
+                    f"out of memory: a step trains on all {len(setup.data):,} rows as one batch.\n"
+                    "Choose fewer with --slice or --sample."
+                ) from error
+
+    return step

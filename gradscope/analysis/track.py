@@ -1,0 +1,133 @@
+"""`track`: the gradient over a few training steps, or over a run's checkpoints."""
+
+import numbers
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradscope.analysis.checkpoints import Pattern, checkpoint_files, find_checkpoints
+from gradscope.analysis.history import History
+from gradscope.analysis.probe import Probe, probe_options
+from gradscope.analysis.stepping import own_random_state, training_step
+from gradscope.engine.engine import Engine
+from gradscope.engine.request import check_reduction
+from gradscope.errors import GradscopeError
+from gradscope.models.dialect import is_a
+from gradscope.models.loading import copy_model, load_weights_into, open_model
+from gradscope.models.patterns import Patterns
+from gradscope.run.setup import Setup
+from gradscope.store import Result, Writer
+
+_CHEAPER = "Leave out --keep-gradients, or choose fewer --weights."
+
+
+def track(
+    model: Any,
+    data: Any,
+    *,
+    steps: int | None = None,
+    checkpoints: Pattern | Sequence[Pattern] | None = None,
+    keep_gradients: bool = False,
+    weights: Patterns = None,
+    reduction: str = "mean",
+    **options: Any,
+) -> Result:
+    """The aggregate gradient before and after each of some `steps`, or at each checkpoint.
+
+    A step is `train_on_batch` on all the rows, with the model's own optimiser and its state. The
+    work is done on a copy, so a live model is not changed.
+    """
+    parsed = probe_options(options)
+    check_reduction(reduction)
+    _check_choice(steps, checkpoints, parsed.of)
+    paths = [] if checkpoints is None else find_checkpoints(checkpoints)
+    labels = _labels(paths) if steps is None else [f"step {n}" for n in range(steps + 1)]
+    arguments = {
+        "steps": steps,
+        "checkpoints": paths or None,
+        "keep_gradients": keep_gradients,
+        "weights": weights,
+        "reduction": reduction,
+    }
+    with own_random_state(parsed.seed):
+        if not isinstance(model, str | os.PathLike):
+            model = copy_model(open_model(model).model)
+        with (
+            Setup(model, data, parsed, optimizer=bool(steps)) as setup,
+            setup.writer(
+                "track", arguments, protect=checkpoint_files(paths), rows=len(labels)
+            ) as writer,
+        ):
+            if steps is None:
+                probes = _at_checkpoints(setup, paths, weights, reduction)
+            else:
+                probes = _at_steps(setup, steps, weights, reduction)
+            _write(writer, probes, labels, keep_gradients)
+            return writer.commit()
+
+
+def _check_choice(steps: Any, checkpoints: Any, of: str) -> None:
+    if (steps is None) == (checkpoints is None):
+        raise GradscopeError("give either --steps K or --checkpoints GLOB.")
+    if steps is not None and not (isinstance(steps, numbers.Integral) and int(steps) >= 0):
+        raise GradscopeError(f"--steps must be a whole number from 0 up, not {steps!r}.")
+    if steps and of != "loss":
+        raise GradscopeError("--steps follows the loss. Leave out --of, or use --checkpoints.")
+
+
+def _labels(paths: list[Path]) -> list[str]:
+    """File names, with the folders where those differ."""
+    return [path.name if len({p.parent for p in paths}) == 1 else str(path) for path in paths]
+
+
+def _at_steps(setup: Setup, steps: int, weights: Patterns, reduction: str) -> Iterator[Probe]:
+    step = training_step(setup) if steps else lambda: None
+    probe = Probe(setup, weights, reduction)
+    yield probe
+    for _ in range(steps):
+        step()
+        yield probe
+
+
+def _at_checkpoints(
+    setup: Setup, paths: list[Path], weights: Patterns, reduction: str
+) -> Iterator[Probe]:
+    probe, traced = None, _constants(setup)
+    for path in paths:
+        load_weights_into(setup.opened.model, path)
+        if (constants := _constants(setup)) != traced:
+            subject = setup.engine.subject
+            setup.engine = Engine(subject.model, subject.example, subject.settings)
+            probe, traced = None, constants
+        probe = probe or Probe(setup, weights, reduction)
+        yield probe
+
+
+def _constants(setup: Setup) -> list[bytes]:
+    """Normalization computes from copies of its weights, which a trace holds as constants."""
+    layers = [x for x in setup.engine.names.layers.values() if is_a(x, "Normalization")]
+    return [np.asarray(weight).tobytes() for layer in layers for weight in layer.weights]
+
+
+def _write(writer: Writer, probes: Iterator[Probe], labels: list[str], keep: bool) -> None:
+    history = History(keep_gradients=keep)
+    for position, (probe, label) in enumerate(zip(probes, labels, strict=True)):
+        if not position:
+            _announce(writer, probe, len(labels), keep)
+        row = history.row(probe.read(), position, label)
+        writer.write_rows(position, {key: values[None] for key, values in row.items()})
+    history.describe(writer, probe, list(row))
+    writer.record("labels", labels)
+
+
+def _announce(writer: Writer, probe: Probe, count: int, keep: bool) -> None:
+    nbytes = count * probe.weight_bytes() if keep else None
+    writer.check_space(nbytes or 0, _CHEAPER)
+    if progress := probe.setup.options.progress:
+        rows = len(probe.setup.data)
+        if count > 1:
+            progress.note(f"Taking the gradient {count:,} times, on the same rows.")
+        progress.start(count * rows, nbytes, 0)
