@@ -42,7 +42,7 @@ def print_result(result: Result, full: bool = False, said: Collection[str] = ())
     command = result.attrs.get("command", "")
     title, renderer = RENDERERS.get(command, (command, gradient_table))
     sections = [
-        _heading(result, title),
+        heading(result, title),
         renderer(result, terminal.width, full),
         [labelled("Note:", note, "cyan") for note in result.notes if note not in said],
         warnings(result),
@@ -65,7 +65,7 @@ def warnings(result: Result) -> list[RenderableType]:
     return [labelled("Warning:", warning, "bold yellow") for warning in result.warnings]
 
 
-def _heading(result: Result, title: str) -> Iterator[Text]:
+def heading(result: Result, title: str) -> Iterator[Text]:
     model, data, objective = (result.attrs.get(name) for name in ("model", "data", "objective"))
     if isinstance(model, str):
         title += f" of {Path(model).name}"

@@ -23,20 +23,20 @@ def rank_table(result: Result, width: int, full: bool) -> Iterator[RenderableTyp
         "rank": [str(place) for place in range(1, len(top) + 1)],
         "row": [str(record["row"]) for record in top],
         by: [number(record["score"]) for record in top],
-        _objective(result): [number(record["loss"]) for record in top],
-        "label": [_value(record["label"]) for record in top],
-        "prediction": [plain(_value(r["prediction"]), "yellow" * _is_wrong(r)) for r in top],
+        objective_name(result): [number(record["loss"]) for record in top],
+        "label": [value_text(record["label"]) for record in top],
+        "prediction": [plain(value_text(r["prediction"]), "yellow" * is_wrong(r)) for r in top],
     }
-    yield table(columns, width, right=("rank", "row", by, _objective(result)))
+    yield table(columns, width, right=("rank", "row", by, objective_name(result)))
 
 
 def influence_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
     queries = result.records.get("queries", [])
     shown = queries if full else queries[:MOST_QUERIES]
     for query in shown:
-        facts = [f"{name} {_value(query[name])}" for name in ("label", "prediction")]
+        facts = [f"{name} {value_text(query[name])}" for name in ("label", "prediction")]
         facts = [fact for fact in facts if not fact.endswith(" ")]
-        facts.append(f"{_objective(result)} {number(query['loss'])}")
+        facts.append(f"{objective_name(result)} {number(query['loss'])}")
         yield plain(f"Query row {query['row']}: {', '.join(facts)}", "bold")
         pairs = list(zip_longest(query["helps"], query["hurts"]))
         if pairs:
@@ -56,21 +56,21 @@ def _side(title: str, records: tuple[Record | None, ...], pad: str) -> dict[str,
     return {
         f"{title}: row": [str(record["row"]) if record else "" for record in records],
         f"{pad}score": [number(record["score"]) if record else "" for record in records],
-        f"label{pad}": [_value(record["label"]) if record else "" for record in records],
+        f"label{pad}": [value_text(record["label"]) if record else "" for record in records],
     }
 
 
-def _objective(result: Result) -> str:
+def objective_name(result: Result) -> str:
     return "loss" if result.attrs.get("options", {}).get("of", "loss") == "loss" else "objective"
 
 
-def _value(value: Any) -> str:
+def value_text(value: Any) -> str:
     """A class, a list of classes or a number."""
     if isinstance(value, list):
         return listing(value, most=4) or "none"
     return "" if value is None else str(number(value, 4) if isinstance(value, float) else value)
 
 
-def _is_wrong(record: Record) -> bool:
+def is_wrong(record: Record) -> bool:
     label = record["label"]
     return isinstance(label, int | str | list) and label != record["prediction"]

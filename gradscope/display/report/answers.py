@@ -1,0 +1,126 @@
+"""What `doctor`, `rank`, `influence` and `shapes` found."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gradscope.display.report.markup import Html, digits, folded, section, table, tag
+from gradscope.display.report.samples import Samples
+from gradscope.display.scores import is_wrong, objective_name, value_text
+from gradscope.display.text import shape_text
+from gradscope.errors import listing
+from gradscope.store import Result
+
+Record = dict[str, Any]
+
+_SEVERITIES = ("error", "warning", "note")
+_MOST_FINDINGS = 200
+_PICTURED_FINDINGS = 8
+_MOST_CARDS = 24
+_MOST_LISTED = 1000
+_MOST_QUERIES = 6
+_EACH_SIDE = 5
+_LARGE, _SMALL = 96, 64
+
+
+def findings(result: Result) -> Iterator[Html]:
+    if (found := result.records.get("findings")) is None:
+        return
+    samples, boxes = Samples(result), []
+    for number, finding in enumerate(found[:_MOST_FINDINGS]):
+        rows, where = finding.get("examples") or [], finding.get("where")
+        kept = [row for row in rows[:_MOST_LISTED] if row in samples.rows]
+        cards = [samples.card(row, _SMALL) for row in kept[: 8 * (number < _PICTURED_FINDINGS)]]
+        severity = finding["severity"] if finding["severity"] in _SEVERITIES else "note"
+        title = tag("span.badge", severity), " ", finding["code"], " ", where and tag("code", where)
+        boxes.append(
+            tag(
+                f"div.box.{severity}",
+                tag("h4", title),
+                tag("p", finding["message"]),
+                tag("p", tag("b", "Try: "), finding["advice"]) if finding.get("advice") else None,
+                tag("p.lead", f"Rows: {listing(rows, most=20)}") if rows else None,
+                tag("div.cards.tight", cards) if cards else None,
+            )
+        )
+    lead = _cut(len(boxes), len(found), "findings") if found else "Nothing was found."
+    yield section("Findings", lead, boxes)
+
+
+def top_examples(result: Result) -> Iterator[Html]:
+    if not (top := result.records.get("top")):
+        return
+    by, samples = result.attrs.get("options", {}).get("by", "score"), Samples(result)
+    cards = [
+        samples.card(r["row"], _LARGE, f"{by} {digits(r['score'])}", *_outcome(result, r))
+        for r in top[:_MOST_CARDS]
+    ]
+    rows = [
+        [r["row"], digits(r["score"]), digits(r["loss"])]
+        + [value_text(r[name]) for name in ("label", "prediction")]
+        for r in top[:_MOST_LISTED]
+    ]
+    listed = table(["row", by, objective_name(result), "label", "prediction"], rows)
+    yield section(
+        "Top examples",
+        f"By {by}, highest first. Wrong labels and unusual inputs gather here.",
+        tag("div.cards", cards),
+        folded(f"List the top {len(rows):,}", listed) if len(top) > len(cards) else None,
+    )
+
+
+def influences(result: Result) -> Iterator[Html]:
+    if not (queries := result.records.get("queries")):
+        return
+    samples, asked = Samples(result), Samples(result, "query_samples")
+
+    def side(title: str, records: list[Record]) -> Html:
+        cards = [
+            samples.card(r["row"], _SMALL, digits(r["score"]), _fact("label", r["label"]))
+            for r in records[:_EACH_SIDE]
+        ]
+        return tag("div", tag("h4", title), tag("div.cards.tight", cards or tag("p.lead", "none")))
+
+    boxes = [
+        tag(
+            "div.query",
+            tag("div", tag("h4", "query"), asked.card(q["row"], _LARGE, *_outcome(result, q))),
+            side("helps", q["helps"]),
+            side("hurts", q["hurts"]),
+        )
+        for q in queries[:_MOST_QUERIES]
+    ]
+    lead = "Training on a row that helps lowers the query's loss; one that hurts raises it. "
+    yield section("Influence", lead + _cut(len(boxes), len(queries), "queries"), boxes)
+
+
+def shapes(result: Result) -> Iterator[Html]:
+    if not (found := result.records.get("shapes")):
+        return
+    rows = [
+        [
+            tag("code", entry["name"]),
+            shape_text(entry["shape"]),
+            entry["kind"].replace("indexed_slices", "IndexedSlices"),
+            entry.get("reason") or " ".join(entry.get("explanation", [])),
+        ]
+        for entry in found[:_MOST_LISTED]
+    ]
+    listed = table(["weight", "shape", "gradient", "why"], rows, "prose")
+    yield section("Shapes", _cut(len(rows), len(found), "weights"), listed)
+
+
+def _outcome(result: Result, record: Record) -> list[Any]:
+    predicted = _fact("predicted", record["prediction"])
+    return [
+        f"{objective_name(result)} {digits(record['loss'])}",
+        _fact("label", record["label"]),
+        tag("span.wrong", predicted) if is_wrong(record) else predicted,
+    ]
+
+
+def _fact(name: str, value: Any) -> str | None:
+    return None if value is None else f"{name} {value_text(value)}"
+
+
+def _cut(shown: int, total: int, what: str) -> str:
+    return f"{shown:,} of {total:,} {what} are shown: `gradscope show` lists all." * (shown < total)

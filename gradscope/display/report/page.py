@@ -1,0 +1,104 @@
+"""The page: a part for each result, made of the sections that its contents allow."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+
+from gradscope import store
+from gradscope.display.report import answers, saving
+from gradscope.display.report.attributions import attributions
+from gradscope.display.report.curves import curves
+from gradscope.display.report.distributions import distributions, examples
+from gradscope.display.report.flow import flow
+from gradscope.display.report.markup import Html, folded, table, tag
+from gradscope.display.results import RENDERERS, heading
+from gradscope.errors import GradscopeError
+from gradscope.store import Result
+from gradscope.version import __version__
+
+Source = str | os.PathLike[str] | Result
+
+_SECTIONS = (
+    answers.findings,
+    answers.top_examples,
+    answers.influences,
+    answers.shapes,
+    attributions,
+    curves,
+    flow,
+    examples,
+    distributions,
+)
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_MOST_REMARKS = 50
+
+
+def report(
+    results: Source | Iterable[Source],
+    output: str | os.PathLike[str] = "report.html",
+    *,
+    force: bool = False,
+) -> Path:
+    """Write one HTML page for these results, which are paths or Result objects.
+
+    An earlier report at `output` is replaced; any other file only with `force`.
+    """
+    several = isinstance(results, Iterable) and not isinstance(results, str | Result)
+    given = list(results) if several else [results]  # type: ignore[arg-type]
+    if not given or not all(isinstance(one, str | os.PathLike | Result) for one in given):
+        raise GradscopeError("a report needs results: give their paths, or Result objects.")
+    path = Path(output).expanduser()
+    with ExitStack() as stack:
+        opened = [_opened(one, stack) for one in given]
+        saving.check(path, [result.path for result in opened if result.path], force)
+        with np.errstate(all="ignore"):  # what is not finite is shown, not warned of
+            page = _page(opened)
+    saving.save(path, page)
+    return path
+
+
+def _opened(source: Source, stack: ExitStack) -> Result:
+    return source if isinstance(source, Result) else stack.enter_context(store.open(source))
+
+
+def _page(results: list[Result]) -> Html:
+    style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
+    head = [
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("link", rel="icon", href="data:,"),
+        tag("title", "gradscope report"),
+        tag("style", Html(style)),
+    ]
+    links = [
+        tag("a", _title(result), href=f"#result-{n}", title=result.path)
+        for n, result in enumerate(results, 1)
+    ]
+    parts = (tag("article", _part(r), id=f"result-{n}") for n, r in enumerate(results, 1))
+    body = [
+        tag("header", tag("h1", "gradscope report"), tag("nav", links) if links[1:] else None),
+        tag("main", parts),
+        tag("footer", f"Made by gradscope {__version__}. Row numbers count from 0 in the data."),
+    ]
+    return Html(f"{saving.OPENING}{''.join(head)}</head>{tag('body', body)}</html>\n")
+
+
+def _title(result: Result) -> str:
+    command = str(result.attrs.get("command", "Result"))
+    return RENDERERS[command][0] if command in RENDERERS else command
+
+
+def _part(result: Result) -> Iterator[Html]:
+    title, *facts = (line.plain for line in heading(result, _title(result)))
+    yield tag("h2", title)
+    yield tag("p.lead", " · ".join([*facts, *([result.path.name] if result.path else [])]))
+    yield from (tag("p.box.warning", text) for text in result.warnings[:_MOST_REMARKS])
+    for sections in _SECTIONS:
+        yield from sections(result)
+    yield from (tag("p.remark", text) for text in result.notes[:_MOST_REMARKS])
+    rows = ([name, str(value)[:2000]] for name, value in result.attrs.items())
+    yield folded("How it was computed", table(["attribute", "value"], rows, "prose"))

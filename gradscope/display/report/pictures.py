@@ -1,0 +1,90 @@
+"""Images and heat maps, as small PNGs inside the page."""
+
+import base64
+import struct
+import zlib
+
+import numpy as np
+
+from gradscope.display.report.markup import Html, tag
+
+_CHANNELS = (1, 3, 4)
+_POSITIVE, _NEGATIVE, _NOT_FINITE = (0.92, 0.25, 0.08), (0.1, 0.42, 0.95), (1.0, 0.0, 1.0)
+
+
+def as_image(values: np.ndarray) -> np.ndarray | None:
+    """One example as (height, width, channels), if it has the shape of a picture."""
+    if values.dtype == object or values.ndim not in (2, 3) or not values.size:
+        return None
+    if values.ndim == 2:
+        values = values[..., None]
+    elif values.shape[-1] not in _CHANNELS and values.shape[0] in _CHANNELS:
+        values = np.moveaxis(values, 0, -1)
+    return values.astype(float) if min(values.shape[:2]) > 1 else None
+
+
+def thumbnail(image: np.ndarray, side: int, text: str) -> Html:
+    return _element(_colours(image, side), text)
+
+
+def overlay(image: np.ndarray, heat: np.ndarray, side: int, text: str) -> Html:
+    """A signed map of any resolution, over a pale copy of the image."""
+    pale = 0.55 + 0.4 * _colours(image, side).mean(axis=-1, keepdims=True)
+    height, width = pale.shape[:2]
+    heat = _resized(heat[..., None], height, width)
+    level = strengths(heat)
+    colour = np.where(heat > 0, _POSITIVE, _NEGATIVE)
+    mixed = pale + 0.9 * np.abs(level) * (colour - pale)
+    return _element(np.where(np.isfinite(heat), mixed, _NOT_FINITE), text)
+
+
+def strengths(values: np.ndarray) -> np.ndarray:
+    """From -1 to 1, with the largest few values at the ends. Zero for what is not finite."""
+    values = np.where(np.isfinite(values), values, 0)
+    sizes = np.abs(values[values != 0])
+    peak = np.percentile(sizes, 99.5) if sizes.size else 1
+    return np.clip(values / peak, -1, 1)
+
+
+def _colours(image: np.ndarray, side: int) -> np.ndarray:
+    """RGB from 0 to 1, at most `side` pixels each way. The model's own scaling is not known."""
+    image = image[..., :3] if image.shape[-1] in _CHANNELS else image.mean(-1, keepdims=True)
+    shrink = max(1, max(image.shape[:2]) / side)
+    image = _resized(image, *(max(1, round(size / shrink)) for size in image.shape[:2]))
+    known = np.isfinite(image).all(axis=-1, keepdims=True)
+    finite = image[np.isfinite(image)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+    return np.where(known, (image - low) / (high - low or 1), _NOT_FINITE)
+
+
+def _resized(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Shrinks by averaging, and enlarges by interpolating between the centres of cells."""
+    for axis, size in enumerate((height, width)):
+        old = image.shape[axis]
+        image = np.moveaxis(image, axis, -1)
+        if size < old:
+            edges = np.arange(size + 1) * old // size
+            image = np.add.reduceat(image, edges[:-1], axis=-1) / np.diff(edges)
+        elif size > old:
+            at = np.clip((np.arange(size) + 0.5) * old / size - 0.5, 0, old - 1)
+            below, above = np.floor(at).astype(int), np.ceil(at).astype(int)
+            image = image[..., below] * (1 - at + below) + image[..., above] * (at - below)
+        image = np.moveaxis(image, -1, axis)
+    return image
+
+
+def _element(colours: np.ndarray, text: str) -> Html:
+    data = base64.b64encode(_png((np.nan_to_num(colours) * 255).round().astype(np.uint8)))
+    return tag("img", src=f"data:image/png;base64,{data.decode()}", alt=text)
+
+
+def _png(pixels: np.ndarray) -> bytes:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        checksum = zlib.crc32(kind + data)
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", checksum)
+
+    height, width, _ = pixels.shape
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # RGB, 8 bits each
+    lines = np.insert(pixels.reshape(height, -1), 0, 0, axis=1)  # each starts with its filter: none
+    body = chunk(b"IDAT", zlib.compress(lines.tobytes()))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + body + chunk(b"IEND", b"")
