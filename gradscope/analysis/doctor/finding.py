@@ -1,0 +1,38 @@
+"""One thing that the doctor found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gradscope.analysis.doctor.tallies import NO_ROWS, RowSet
+from gradscope.errors import listing
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    names: Sequence[str]  # of layers, weights, inputs or outputs
+    message: str
+    advice: str
+    rows: RowSet = NO_ROWS
+
+    def record(self) -> dict[str, Any]:
+        names = list(dict.fromkeys(self.names))
+        return {
+            "code": self.code,
+            "severity": self.severity,
+            "where": listing(names, most=4),
+            "names": names,
+            "examples": self.rows.rows.tolist(),
+            "example_count": len(self.rows),
+            "message": self.message,
+            "advice": self.advice,
+        }
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

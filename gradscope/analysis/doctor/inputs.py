@@ -1,0 +1,79 @@
+"""`unscaled-input`: values far from the range that initialisers and learning rates assume."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gradscope.analysis.doctor.evidence import Evidence
+from gradscope.analysis.doctor.finding import Finding
+from gradscope.analysis.doctor.tallies import quantile
+from gradscope.data import Input, pixel_warning
+from gradscope.engine import graphs
+from gradscope.engine.forward import is_float
+from gradscope.models.dialect import is_a
+
+PIXEL_ROWS = 32
+LARGE, LARGE_IMAGE = 100, 1000
+_NORMALISERS = (
+    "BatchNormalization",
+    "GroupNormalization",
+    "LayerNormalization",
+    "UnitNormalization",
+)
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    run = evidence.engine.survey.run
+    rows = evidence.setup.first(PIXEL_ROWS)
+    for spec, x, values in zip(evidence.engine.signature.inputs, run.x, rows.x, strict=True):
+        copies = list(filter(is_float, graphs.copies(x)))
+        readers = [
+            call.layer
+            for calls in run.calls.values()
+            for call in calls
+            if (call.args or call.kwargs) and any(call.input is copy for copy in copies)
+        ]
+        as_numbers = any(graphs.has_gradient_path(copy, run.outputs) for copy in copies)
+        normalised = any(is_a(layer, *_NORMALISERS) for layer in readers)
+        if as_numbers and not normalised and (found := _fault(evidence, spec, values, readers)):
+            yield Finding("unscaled-input", "warning", [spec.name], *found)
+
+
+def _fault(
+    evidence: Evidence, spec: Input, values: np.ndarray, readers: list[Any]
+) -> tuple[str, str] | None:
+    if pixel_warning(spec, values):
+        return (
+            f"It looks like unscaled pixels ({values.min():g} to {values.max():g}), and the model "
+            "does not rescale them.",
+            "If the model was trained on values in 0-1, add --scale 1/255. To train it, start it "
+            "with Rescaling(1/255).",
+        )
+    sizes = evidence.totals.get(("sizes", "input", spec.name))
+    if sizes is None:
+        return None
+    typical = quantile(sizes, 0.5)
+    shrinks = any(is_a(x, "Rescaling") and np.max(x.scale) < 0.01 for x in readers)
+    if shrinks and quantile(sizes, 1) < 1.1:
+        return (
+            "It is scaled twice: its values are at most 1, and the model's Rescaling layer "
+            "divides them by over 100 again.",
+            "Give the model raw values: leave out --scale, or undo it with --scale 255.",
+        )
+    if not spec.rescales and typical > (LARGE_IMAGE if values.ndim >= 4 else LARGE):
+        return (
+            f"A typical row holds values as large as {typical:.2g}{_largest(evidence, values)}, "
+            "and the model does not rescale them. Initialisers and learning rates assume about 1.",
+            "Standardise each feature, for example with an adapted Normalization layer.",
+        )
+    return None
+
+
+def _largest(evidence: Evidence, values: np.ndarray) -> str:
+    if values.ndim != 2:
+        return ""
+    column = int(np.median(np.abs(np.nan_to_num(values)), axis=0).argmax())
+    names = evidence.setup.data.feature_names or ()
+    alone = len(evidence.engine.signature.inputs) == 1 and len(names) == values.shape[1]
+    return f" (most of all in column {repr(names[column]) if alone else column})"

@@ -1,0 +1,114 @@
+"""The pass over the data, which gathers the evidence, and the checks that then judge it."""
+
+import numpy as np
+
+from gradscope.analysis import describe
+from gradscope.analysis.doctor import (
+    flow,
+    inputs,
+    losses,
+    missing,
+    non_finite,
+    outliers,
+    units,
+    zero,
+)
+from gradscope.analysis.doctor.evidence import Evidence, float_arrays, measured_weights, row_sizes
+from gradscope.analysis.doctor.finding import SEVERITIES
+from gradscope.analysis.doctor.probe import Probe, relative_logs
+from gradscope.analysis.doctor.tallies import Highest, RowSet, histogram
+from gradscope.analysis.samples import keep_samples
+from gradscope.data import Batch, logits_warning, pixel_warning
+from gradscope.engine.request import Request
+from gradscope.run.job import Job, Step
+from gradscope.run.reducers import Size, Sum, Totals
+from gradscope.run.setup import Setup
+from gradscope.store import Writer
+
+# Causes come before their symptoms, and findings of one severity keep this order.
+_CHECKS = (non_finite, losses, inputs, missing, units, zero, flow, outliers)
+_SAMPLES_EACH = 12
+
+
+class Doctor(Job):
+    command = "doctor"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        engine, frozen = self.engine, setup.options.include_frozen
+        # A model that is wholly frozen is a finding here, where other commands refuse it.
+        self.all_frozen = not frozen and not any(w.trainable for w in engine.names.weights.values())
+        chosen, self.left_out = engine.weights(None, frozen or self.all_frozen)
+        self.program = setup.program(Request(chosen, frozenset(["norms"])))
+        self.weights = measured_weights(self.program)
+        self.probe = Probe(self.program, engine.feed(setup.first()))
+        self._drop_repeated_warnings()
+
+    def step(self, batch: Batch) -> Step:
+        step, results = self.run(batch)
+        at_sites, step.totals = self.probe(self.engine.feed(batch))
+        at_weights = np.zeros((len(batch), len(self.weights)))
+        for column, name in enumerate(self.weights):
+            at_weights[:, column] = results["norms", name]
+            step.totals["weight", name] = Size.of(at_weights[:, column] ** 2, batch.index)
+        norms = np.sqrt(describe.row_squares(at_weights))
+        step.rows |= results | {("examples", "grad_norm"): norms.astype(self.dtype)}
+        finite = np.isfinite(norms)
+        step.totals |= {
+            ("flow",): relative_logs(np.hstack([at_sites, at_weights]), self.probe.ends),
+            ("norms",): histogram(norms),
+            ("norm sum",): Sum(norms[finite].sum()),
+            ("highest",): Highest.of(norms[finite], batch.index[finite]),
+        }
+        step.totals |= self._odd_rows(batch, step.rows["examples", "loss"], norms)
+        return step
+
+    def _odd_rows(self, batch: Batch, loss: np.ndarray, norms: np.ndarray) -> Totals:
+        """Sort the rows by what can be told without tracing them."""
+        totals: Totals = {}
+        bad = ~np.isfinite(loss) | ~np.isfinite(norms)
+        explained = np.zeros(len(batch), bool)
+        weighted = []
+        for key, values in float_arrays(self.engine.signature, batch).items():
+            sizes = row_sizes(values)
+            totals["sizes", *key] = histogram(sizes)
+            totals["bad data", *key] = RowSet.of(batch.index[bad & ~np.isfinite(sizes)])
+            explained |= ~np.isfinite(sizes)
+            weighted += [sizes != 0] if key[0] == "sample weights" else []
+        still = (norms == 0) & bool(self.weights) & ~bad
+        unweighted = still & ~np.any(weighted, axis=0) & bool(weighted)
+        kinds = {
+            "bad": bad & ~explained,
+            "unweighted": unweighted,
+            "stuck": still & ~unweighted & (np.abs(loss) > zero.FITTED),
+            "lossless": still & ~unweighted & (loss == 0),
+        }
+        return totals | {(kind,): RowSet.of(batch.index[rows]) for kind, rows in kinds.items()}
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        evidence = Evidence(self.setup, self.program, self.probe, totals)
+        findings = [finding for family in _CHECKS for finding in family.check(evidence)]
+        findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+        writer.record("findings", [finding.record() for finding in findings])
+        named = (row for finding in findings for row in finding.rows.rows[:_SAMPLES_EACH])
+        keep_samples(writer, self.engine.signature, self.setup.data, map(evidence.position, named))
+        for name in self.weights:
+            writer.describe(
+                ("norms", name),
+                method=self.program.methods["weight", name],
+                norm=float(np.sqrt(totals["weight", name].squares)),
+                **describe.weight_attributes(self.engine, name),
+            )
+        reasons = self.left_out | describe.weight_reasons(self.program)
+        describe.list_missing_weights(writer, self.engine, "norms", reasons)
+        describe.note_slow_path(writer, self.program)
+
+    def _drop_repeated_warnings(self) -> None:
+        """The reader's doubts about pixels and logits are settled by the findings."""
+        signature, warnings = self.engine.signature, self.setup.data.warnings
+        rows = self.setup.first(inputs.PIXEL_ROWS).x
+        settled = [
+            *map(logits_warning, signature.outputs),
+            *map(pixel_warning, signature.inputs, rows),
+        ]
+        warnings[:] = [text for text in warnings if text not in settled]

@@ -1,0 +1,58 @@
+"""`no-gradient`: weights for which TensorFlow has no gradient at all."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradscope.analysis import describe
+from gradscope.analysis.doctor.evidence import Evidence
+from gradscope.analysis.doctor.finding import Finding, Severity, counted
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    yield from _frozen(evidence)
+    known = evidence.engine.names.weights
+    groups = defaultdict(list)
+    for name, reason in describe.weight_reasons(evidence.program).items():
+        if known[name].trainable:
+            groups[reason].append(name)
+    for reason, weights in groups.items():
+        severity: Severity = "error"
+        if reason.startswith("unused"):
+            severity = "warning" if evidence.weights else "error"
+            advice = "Connect the layer to an output that has a loss, or remove it."
+        elif "stop_gradient" in reason:
+            advice = (
+                "Remove the stop_gradient. If it is meant, set trainable=False on these layers."
+            )
+        else:
+            advice = (
+                "Use a smooth stand-in, such as softmax for argmax, or pass the gradient straight "
+                "through: x + stop_gradient(f(x) - x)."
+            )
+        yield Finding(
+            "no-gradient",
+            severity if evidence.of_loss else "note",
+            evidence.layers(weights),
+            f"No gradient reaches {counted(len(weights), 'trainable weight')}: "
+            f"{reason.replace(': ', ', as ')}.",
+            advice,
+        )
+
+
+def _frozen(evidence: Evidence) -> Iterator[Finding]:
+    weights = evidence.engine.names.weights.values()
+    frozen = [
+        w for w in weights if w.variable.dtype.is_floating and not (w.trainable or w.is_state)
+    ]
+    if not frozen:
+        return
+    thawed = {weight.layer for weight in weights if weight.trainable}
+    yield Finding(
+        "no-gradient",
+        "note" if thawed or evidence.setup.options.include_frozen else "error",
+        [w.name if w.layer in thawed else w.layer or w.name for w in frozen],
+        f"Training leaves {counted(len(frozen), 'weight')} as is: frozen (trainable=False)."
+        if thawed
+        else "Every weight is frozen (trainable=False), so training changes nothing.",
+        "To train a layer, set trainable=True on it and on the models around it; compile again.",
+    )
