@@ -56,19 +56,37 @@ CASES = {
     "sample weights": lambda: (plain(sparse()), X, Y, WEIGHTS, False),
     "sum": lambda: (plain(sparse(reduction="sum")), X, Y, None, True),
     "no reduction": lambda: (plain(sparse(reduction=None)), X, Y, None, True),
-    "weighted mean": lambda: (plain(sparse(reduction="mean_with_sample_weight")), X, Y, WEIGHTS, True),
+    "weighted mean": lambda: (
+        plain(sparse(reduction="mean_with_sample_weight")),
+        X,
+        Y,
+        WEIGHTS,
+        True,
+    ),
     "logits": lambda: (plain(sparse(from_logits=True), None), X, Y, None, False),
-    "binary": lambda: (plain(losses.BinaryCrossentropy(label_smoothing=0.1), "sigmoid"), X, UNIT, None, False),
+    "binary": lambda: (
+        plain(losses.BinaryCrossentropy(label_smoothing=0.1), "sigmoid"),
+        X,
+        UNIT,
+        None,
+        False,
+    ),
     "dice": lambda: (plain(losses.Dice(), "sigmoid"), X, UNIT, None, True),
     "custom": lambda: (plain(lambda y, p: ops.sqrt(ops.mean((y - p) ** 2))), X, UNIT, None, True),
     "masked": lambda: (tagger(sparse()), IDS, STEPS, None, True),
-    "masked, keras 2": lambda: (tagger("sparse_categorical_crossentropy", True, tf_keras), IDS, STEPS, None, True),
+    "masked, keras 2": lambda: (
+        tagger("sparse_categorical_crossentropy", True, tf_keras),
+        IDS,
+        STEPS,
+        None,
+        True,
+    ),
     "ignored class": lambda: (tagger(sparse(ignore_class=0), False), IDS, STEPS, None, True),
     "step weights": lambda: (tagger(sparse(), False), IDS, STEPS, abs(floats(6)), False),
     "activity": lambda: (around(layers.Dense(4, activity_regularizer="l2")), X, Y, WEIGHTS, False),
     "mean add_loss": lambda: (around(Penalised(ops.mean)), X, Y, None, False),
     "summed add_loss": lambda: (around(Penalised(ops.sum)), X, Y, None, True),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -134,7 +134,7 @@ L = keras.layers
 SEQUENCE_LAYERS = st.sampled_from(
     [
         lambda n: L.Dense(2 * n, "tanh"),
-        lambda n: L.EinsumDense("abc,cd->abd", (None, 2 * n), bias_axes="d"),
+        lambda n: L.EinsumDense("...c,cd->...d", 2 * n, bias_axes="d"),
         lambda n: L.Conv1D(2 * n, n, n, "same"),
         lambda n: L.Conv1D(4, n, padding="causal", dilation_rate=2),
         lambda n: L.DepthwiseConv1D(n, padding="same", depth_multiplier=n),
