@@ -26,8 +26,10 @@ def why_none(run: Forward, sources: list[Any], value: Any) -> str:
     if not between:
         return "unused: nothing that it feeds reaches the objective"
     own = {source.op for source in sources}
-    for position, op in enumerate(run.graph.get_operations()):
-        if op in between and op not in own and graphs.blocks_gradient(op):
+    blocking = {op for op in between - own if graphs.blocks_gradient(op)}
+    # The last one that the gradient would reach: Keras's argmax begins with a comparison.
+    for position, op in reversed(list(enumerate(run.graph.get_operations()))):
+        if op in blocking and own & graphs.upstream(op.inputs, without=blocking):
             layer = run.layer_at(position)
             where = f"in {layer}" if layer else "in the model's own code or its loss"
             return f"cut by {_CUTS.get(op.type, f'the operation {op.type}')} {where}"
