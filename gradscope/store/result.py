@@ -16,6 +16,7 @@ _MAIN_GROUPS: dict[str, list[tuple[str, ...]]] = {
     "per-example": [("per_example", "compact"), ("norms",)],
     "track": [("history/norm",)],
     "history": [("history/norm",)],
+    "doctor": [("norms",)],
     "rank": [("scores",)],
 }
 
@@ -108,6 +109,11 @@ class Result(Mapping[str, Any]):
 def main_tensors(result: Result) -> list[dict[str, Any]]:
     """The entries of `result.tensors` that iteration names, in that order."""
     return result._main_entries
+
+
+def unexpanded(result: Result, path: str) -> Any:
+    """A tensor to be read by rows: a compact one in memory is not made dense as a whole."""
+    return result._arrays[result._exact[path]]
 
 
 def missing_tensors(result: Result) -> list[dict[str, Any]]:
