@@ -11,6 +11,7 @@ from gradscope.errors import GradscopeError, listing
 from gradscope.run.options import Options
 from gradscope.run.reducers import Reducer
 from gradscope.run.setup import Setup
+from gradscope.store.target import Stopped
 
 
 def open_queries(setup: Setup, query: Any, choice: dict[str, Any]) -> Data:
@@ -24,7 +25,10 @@ def open_queries(setup: Setup, query: Any, choice: dict[str, Any]) -> Data:
             source.close()
             raise
     except GradscopeError as error:
-        error.args = (f"in the query: {for_query(str(error))}",)
+        message = f"in the query: {for_query(str(error))}"
+        if (setup.options.x or setup.options.y) and "--query-" not in message:
+            message += "\nIf its arrays have other names, give them with --query-x and --query-y."
+        error.args = (message,)
         raise
 
 
@@ -98,7 +102,8 @@ class SameQueries(Reducer):
 
     def merge(self, other: Self) -> Self:
         if self.fingerprint != other.fingerprint:
-            raise GradscopeError(
-                "the query has changed since the first rows were scored.\nStart afresh."
+            raise Stopped(
+                "the query has changed since the first rows were scored.\n"
+                "Give it as it was, or leave out --resume to start afresh."
             )
         return self

@@ -93,9 +93,10 @@ class Scoring(Job):
                 f"({listing((path.name for path in paths), most=3)}). "
                 "Losses and predictions are the model's own."
             )
-        if self._left_out:
-            describe.list_missing_weights(writer, self.engine, "norms", self._left_out)
-            writer.note(f"Frozen or without a gradient, so left out: {listing(self._left_out, 3)}.")
+        describe.list_missing_weights(writer, self.engine, "norms", self._left_out)
+        weights = self.engine.names.weights
+        if names := [name for name in self._left_out if not weights[name].is_state]:
+            writer.note(f"Frozen or without a gradient, so left out: {listing(names, 3)}.")
         if problem := describe.size_attributes(size)["note"]:
             writer.warn(
                 f"Scores are {problem}." + " Those rows are not listed." * bool(size.bad_rows)

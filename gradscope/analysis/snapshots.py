@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from gradscope.engine.engine import Engine
+from gradscope.errors import GradscopeError
+from gradscope.models.dialect import is_a
 from gradscope.models.loading import load_weights_into
 
 MEMO_BYTES = 512 * 2**20
@@ -37,7 +39,7 @@ class Snapshots:
 
     def __init__(self, engine: Engine, paths: Sequence[str] | None) -> None:
         self.paths = [Path(path) for path in paths or ()]
-        self._model = engine.subject.model
+        self._model, self._names = engine.subject.model, engine.names
         self._variables = [weight.variable for weight in engine.names.weights.values()]
         self._own = self._values() if self.paths else []
         self._memo = Memo()
@@ -59,7 +61,16 @@ class Snapshots:
 
     def _read(self, path: Path) -> list[np.ndarray]:
         load_weights_into(self._model, path)
-        return self._values()
+        values = self._values()
+        for weight, own, new in zip(self._names.weights.values(), self._own, values, strict=True):
+            # A trace holds these statistics as constants, so it would go on using the model's.
+            fixed = weight.layer and is_a(self._names.layers[weight.layer], "Normalization")
+            if fixed and not np.array_equal(own, new, equal_nan=True):
+                raise GradscopeError(
+                    f"{path} and the model differ in {weight.name}, which training never changes."
+                    "\nGive a model and checkpoints from one training run."
+                )
+        return values
 
     def _values(self) -> list[np.ndarray]:
         return [np.asarray(variable.numpy()) for variable in self._variables]

@@ -80,6 +80,7 @@ def test_integrated_holds_the_predicted_class_along_the_path(model, tmp_path):
         gradscope.input_gradients(model, X, baseline=path, output=path, force=True, **options)
 
 
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
 @pytest.mark.parametrize("sample", ["lenet5", "text_lstm"])
 def test_integrated_adds_up_on_the_samples(sample):
     model = keras.models.load_model(SAMPLES / sample / "model.keras")

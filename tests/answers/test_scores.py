@@ -3,6 +3,7 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from click.testing import CliRunner
 from keras import layers
 
@@ -230,3 +231,30 @@ def test_the_training_label_file_is_not_used_for_the_query(model, tmp_path):
     options = {"y": tmp_path / "y.npy", "query": tmp_path / "other.npy"}
     with pytest.raises(GradscopeError, match="--query-y"):
         gradscope.influence(model, tmp_path / "x.npy", **options)
+
+
+def test_a_changed_live_dataset_cannot_join_the_earlier_rows(model, tmp_path):
+    def call(x, **options):
+        query = tf.data.Dataset.from_tensor_slices((x, QUERY[1])).batch(2)
+        output = tmp_path / "result.h5"
+        return gradscope.influence(model, (X, Y), query, batch_size=3, output=output, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        call(QUERY[0], progress=Interrupt())
+    with pytest.raises(GradscopeError, match="query has changed"):
+        call(-QUERY[0], resume=True)
+    with call(QUERY[0], resume=True) as result:
+        oracle.assert_close(result["scores"][:], flat(model, *QUERY) @ flat(model, X, Y).T)
+
+
+def test_a_checkpoint_with_other_normalisation_is_refused(tmp_path):
+    normalisation = layers.Normalization()
+    model = classifier(X, lambda layers, x: normalisation(x))
+    normalisation.adapt(3 * X)
+    model.save_weights(tmp_path / "other.weights.h5")
+    normalisation.adapt(X)
+    model.save_weights(tmp_path / "same.weights.h5")
+    result = gradscope.rank(model, (X, Y), checkpoints=tmp_path / "same.weights.h5")
+    oracle.assert_close(result["self_influence"], oracle.norms(flat(model, X, Y)) ** 2)
+    with pytest.raises(GradscopeError, match="one training run"):
+        gradscope.rank(model, (X, Y), checkpoints=tmp_path / "other.weights.h5")
