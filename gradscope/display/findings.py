@@ -20,7 +20,7 @@ def findings_table(result: Result, width: int, full: bool) -> Iterator[Renderabl
         yield headline(finding)
         parts: list[RenderableType] = [plain(finding["message"])]
         if finding["examples"]:
-            parts.append(labelled("Rows:", _rows(finding, full), "bold"))
+            parts.append(labelled("Rows:", rows_text(finding, full), "bold"))
         parts.append(labelled("Try: ", finding["advice"], "bold"))
         for part in parts:
             yield Padding(part, (0, 0, 0, 2), expand=False)
@@ -38,7 +38,7 @@ def headline(finding: dict[str, Any]) -> Text:
     return Text.assemble(label, " in ", plain(finding["where"], "bold"))
 
 
-def _rows(finding: dict[str, Any], full: bool) -> str:
+def rows_text(finding: dict[str, Any], full: bool) -> str:
     shown = finding["examples"][: None if full else _ROWS_SHOWN]
     more = finding.get("example_count", len(finding["examples"])) - len(shown)
     return ", ".join(map(str, shown)) + (f" and {more:,} more" if more else "")

@@ -56,7 +56,7 @@ def composite_activations(x):
 
 
 def deep():
-    return stack(lambda: [*(dense(f"d{n}", units=64) for n in range(20)), head()]), data()
+    return stack(lambda: [*(dense(f"d{n}") for n in range(20)), head()]), data()
 
 
 def frozen_base():

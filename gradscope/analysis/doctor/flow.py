@@ -9,7 +9,7 @@ from gradscope.analysis.doctor.finding import Finding, Severity
 from gradscope.analysis.doctor.tallies import quantile
 
 # Powers of ten.
-LAYER_FACTOR, WEIGHT_FACTOR, HOPELESS = 4, 5, 8
+LAYER_FACTOR, WEIGHT_FACTOR, BEYOND_DEPTH, HOPELESS = 4, 5, 5, 8
 LARGE_NORM = 1e6
 
 
@@ -31,13 +31,15 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     }
     if faint:
         worst = min(faint, key=faint.__getitem__)
+        # Twenty narrow ReLU layers with the default initialiser come close by depth alone.
+        sigmoids = any(k[0] == "Sigmoid" and not g.final for k, g in evidence.probe.gates.items())
         yield _finding(
             evidence,
             "vanishing",
             list(faint),
-            -faint[worst],
+            _severity(-faint[worst], LAYER_FACTOR if sigmoids else BEYOND_DEPTH),
             f"The gradient shrinks on its way back: at {worst} it is {10 ** faint[worst]:.0e} "
-            "times that at the last layer, so these layers barely learn.",
+            "times that at the last layer, so these layers learn far more slowly.",
             "Use relu or gelu with he_normal in place of sigmoid or small weights, or add "
             "normalisation or residual connections.",
         )
@@ -51,7 +53,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             evidence,
             "exploding",
             [known[name].layer or name if name in known else name for name in large],
-            large[worst],
+            _severity(large[worst], LAYER_FACTOR),
             f"The gradient of {worst} is {10 ** large[worst]:.0e} times that at the last layer's "
             "output, so a step that suits one wrecks the other.",
             "Scale the inputs, start from smaller weights, add normalisation, or set the "
@@ -68,10 +70,13 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
+def _severity(decades: float, harmless: float) -> Severity:
+    return "error" if decades > HOPELESS else "warning" if decades > harmless else "note"
+
+
 def _finding(
-    evidence: Evidence, code: str, names: list[str], decades: float, message: str, advice: str
+    evidence: Evidence, code: str, names: list[str], severity: Severity, message: str, advice: str
 ) -> Finding:
-    severity: Severity = "error" if decades > HOPELESS else "warning"
     if evidence.batch_norms:
         severity = "note"
         message += " BatchNormalization rescales by each batch in training, which may undo this."

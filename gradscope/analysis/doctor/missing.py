@@ -51,7 +51,7 @@ def _frozen(evidence: Evidence) -> Iterator[Finding]:
         "no-gradient",
         "note" if thawed or evidence.setup.options.include_frozen else "error",
         [w.name if w.layer in thawed else w.layer or w.name for w in frozen],
-        f"Training leaves {counted(len(frozen), 'weight')} as is: frozen (trainable=False)."
+        f"Training does not change {counted(len(frozen), 'frozen weight')} (trainable=False)."
         if thawed
         else "Every weight is frozen (trainable=False), so training changes nothing.",
         "To train a layer, set trainable=True on it and on the models around it; compile again.",

@@ -31,6 +31,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         # A constant input behind a dead layer is that layer's fault; no finite one is a NaN's.
         if (gate.earlier & silent and (low == high).all()) or not np.isfinite(high).all():
             continue
+        if not high.any() and not low.any():
+            continue  # fed only zeros, which `zero-gradient` traces to their source
         if finding := _dead(evidence, gate, totals[key]):
             yield finding
         elif (high <= 0).mean() >= MANY_DEAD and evidence.rows >= ENOUGH_ROWS:
@@ -47,8 +49,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _dead(evidence: Evidence, gate: Gate, inputs: Extent) -> Finding | None:
-    if not inputs.high.any() and not inputs.low.any():
-        return None  # fed only zeros, which `zero-gradient` traces to their source
     dead = inputs.high <= 0
     far = inputs.high < -FAR * max(inputs.high.max(), 0)
     mostly = dead.mean() >= MOSTLY_DEAD and evidence.rows >= ENOUGH_ROWS
@@ -64,7 +64,7 @@ def _dead(evidence: Evidence, gate: Gate, inputs: Extent) -> Finding | None:
         severity,
         [gate.place],
         f"{dead.sum()} of {counted(dead.size, 'ReLU unit')} ({dead.mean():.0%}) are never active "
-        f"on {counted(evidence.rows, 'row')}, so they pass no gradient and cannot recover."
+        f"on {counted(evidence.rows, 'row')}, so they pass no gradient."
         f"{which}{remark}",
         "Look for a large negative bias, unscaled inputs or too high a learning rate. "
         "leaky_relu and gelu keep a slope below zero.",

@@ -17,7 +17,7 @@ _VOTES = 5  # rows traced to name the reason for a weight
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     yield from _weights(evidence)
-    if len(evidence.zero) < len(evidence.weights):
+    if evidence.of_loss and len(evidence.zero) < len(evidence.weights):
         yield from _rows(evidence)
 
 
@@ -48,8 +48,8 @@ def _weights(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _severity(evidence: Evidence, blockage: Blockage, everything: bool) -> tuple[Severity, str]:
-    if blockage.kind in ("cancels", "tiny") or not evidence.of_loss:
-        return "warning" if len(evidence.totals["stuck",]) and evidence.of_loss else "note", ""
+    if not evidence.of_loss or (blockage.kind in ("cancels", "tiny") and not everything):
+        return "note", ""
     if blockage.kind == "zero weights":
         if blockage.place in evidence.weights and blockage.place not in evidence.zero:
             return "note", " That weight has a gradient itself, so one training step ends this."
@@ -79,7 +79,7 @@ def _rows(evidence: Evidence) -> Iterator[Finding]:
         for blockage, rows, remark in found:
             if kind == "lossless" and blockage.kind != "masked":
                 continue
-            fault = kind == "stuck" and evidence.of_loss and blockage.kind != "masked"
+            fault = kind == "stuck" and blockage.kind != "masked"
             loss = ", though their loss is not" if fault else ""
             yield Finding(
                 "zero-gradient",
