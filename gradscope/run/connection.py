@@ -59,6 +59,8 @@ def connected(address: str | None, workers: int | None) -> Iterator[Any]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # Ray would keep its own
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        # Whatever it is told, Ray prints its retries and its autoscaler's tips to stdout.
+        stack.enter_context(patch.object(ray._private.worker, "_worker_logs_enabled", debug))
         stack.callback(ray.shutdown, wait_for_processes=True)
         try:
             with (

@@ -106,7 +106,8 @@ class _Recorder:
         self._setup.add_remarks(self._writer)  # a resumed run will not read these rows again
         done, totals = self._reached
         topics = dict(self._setup.data.log.topics)
-        warned = {(_WARNED, topic): np.array(text) for topic, text in topics.items()}
-        self._writer.checkpoint(done, {**to_state(totals), **warned})
+        state = to_state(totals)
+        state.update(((_WARNED, topic), np.array(text)) for topic, text in topics.items())
+        self._writer.checkpoint(done, state)
         # A large model's state is slow to save: spend at most a twentieth of the time on it.
         self._due = began + max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - began))
