@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from gradscope.display.findings import rows_text
 from gradscope.display.report.markup import Html, digits, folded, section, table, tag
 from gradscope.display.report.samples import Samples
 from gradscope.display.scores import is_wrong, objective_name, value_text
 from gradscope.display.text import shape_text
-from gradscope.errors import listing
 from gradscope.store import Result
 
 Record = dict[str, Any]
@@ -38,7 +38,7 @@ def findings(result: Result) -> Iterator[Html]:
                 tag("h4", title),
                 tag("p", finding["message"]),
                 tag("p", tag("b", "Try: "), finding["advice"]) if finding.get("advice") else None,
-                tag("p.lead", f"Rows: {listing(rows, most=20)}") if rows else None,
+                tag("p.lead", f"Rows: {rows_text(finding, full=False)}") if rows else None,
                 tag("div.cards.tight", cards) if cards else None,
             )
         )

@@ -8,6 +8,7 @@ from gradscope.display.report.markup import Html, digits, section, tag
 from gradscope.display.report.pictures import as_image
 from gradscope.display.report.samples import Sample, Samples
 from gradscope.display.report.values import Entry, entries, spaced
+from gradscope.display.scores import objective_name
 from gradscope.store import Result
 
 _MOST_MAPS = 8  # for one example
@@ -63,11 +64,11 @@ def _key(method: str, has_tokens: bool) -> str:
     else:
         key = "Raising a red value raises the objective, and a blue one lowers it."
         key += " For a token, red is the size of its gradient." * has_tokens
-    return key + " Magenta is not finite."
+    return key
 
 
 def _facts(result: Result, position: int) -> str:
-    facts = f" · objective {digits(result['examples/loss'][position])}"
+    facts = f" · {objective_name(result)} {digits(result['examples/loss'][position])}"
     if "examples/class" in result:
         facts = f" · class {result['examples/class'][position]}{facts}"
     return facts

@@ -49,7 +49,10 @@ def curves(result: Result) -> Iterator[Html]:
             chart = Chart(x, Scale.fitting(title, np.concatenate(list(lines.values()))), 330, 280)
             drawn = chart.draw(chart.line(steps, y, n, colours[n]) for n, y in lines.items())
             figures.append(figure(title, drawn))
-    lead = "Point at a line for its name. A gap is a value that is unknown or not finite."
+    lead = (
+        "Point at a line for its name. A gap is a value that is unknown or not finite. On a log "
+        "scale, zero is drawn on the axis."
+    )
     if len(colours) < len(names):
         lead += f" {len(colours)} of {len(names):,} weights are shown, spread along the model."
     if figures:

@@ -12,6 +12,7 @@ from gradscope.display.report.scales import Scale
 from gradscope.display.report.values import entries, largest, sampling, some_rows, spaced
 from gradscope.display.scores import objective_name
 from gradscope.store import Result
+from gradscope.store.result import unexpanded
 
 _PER_DECADE = 4
 _LEAST = -324  # float64's smallest exponent, and more than its largest in size
@@ -51,7 +52,7 @@ def distributions(result: Result) -> Iterator[Html]:
     found.sort(key=lambda entry: entry.get("weight_index", 0))
     if not (shown := spaced(found, _MOST_TENSORS)):
         return
-    sizes = [Sizes.of(result[entry["path"]]) for entry in shown]
+    sizes = [Sizes.of(unexpanded(result, entry["path"])) for entry in shown]
     scale = _size_scale("absolute value", sizes)
     lead = "The sizes of the single values, on one scale." + sampling(shown)
     if len(shown) < len(found):
@@ -99,7 +100,7 @@ def _size_scale(label: str, sizes: list[Sizes]) -> Scale:
     ends = []
     for counts in (one.counts.cumsum() for one in sizes if one.counts.any()):
         ends.append(_EDGES[np.searchsorted(counts, [counts[-1] / 100, counts[-1]])])
-    return Scale.logarithmic(label, 10 ** np.add(ends or [[0, 0]], [0.01, 0.24]))
+    return Scale.logarithmic(label, 10 ** np.add(ends or [np.zeros(2)], [0.01, 0.24]))
 
 
 def _histogram(title: str, sizes: Sizes, scale: Scale, what: str, width: int, height: int) -> Html:
@@ -122,7 +123,8 @@ def _share_scale(what: str, shares: np.ndarray) -> Scale:
 
 def _shares(counts: dict[str, int], total: int) -> str | None:
     def percent(count: int) -> str:
-        return "nearly 100" if 0.9995 <= count / total < 1 else f"{100 * count / total:.3g}"
+        share = 100 * count / total
+        return "under 0.1" if share < 0.1 else "over 99.9" if 99.9 < share < 100 else f"{share:.3g}"
 
     return ", ".join(f"{percent(n)}% {what}" for what, n in counts.items() if n) or None
 
@@ -131,5 +133,7 @@ def _cloud(objective: str, losses: Any, name: str, scores: Any, best: np.ndarray
     step = -(-len(losses) // _MOST_DOTS)
     x, y = (np.concatenate([a[best], a[::step]]).astype(float) for a in (losses, scores))
     chart = Chart(Scale.fitting(objective, x), Scale.fitting(name, y), 330, 230)
-    caption = f"One example in {step:,}, and the largest." if step > 1 else None
+    caption = f"One example in {step:,}, and the largest. " * (step > 1)
+    if (chart.x.log and not x.all()) or (chart.y.log and not y.all()):
+        caption += "Zero is drawn on the axis."
     return figure(f"{name} against {objective}", chart.draw(chart.dots(x, y)), caption)

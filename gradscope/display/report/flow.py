@@ -49,6 +49,8 @@ def flow(result: Result) -> Iterator[Html]:
         return
     subject, found = _GROUPS[group], entries(result, group)
     rows = [_measure(result, entry) for entry in found]
+    if group == "history/norm" and np.isfinite(result["history/global_norm"][-1]):
+        rows = [row for row in rows if not row.bad]  # those were frozen by then
     scale = Scale.logarithmic("norm", [row.spread for row in rows])
     listed = spaced(rows, _MOST_LISTED)
     headings = [subject, "shape", _axis(scale), "norm" if group in _LEADS else "median"]
@@ -92,7 +94,7 @@ def _cells(row: Norms, scale: Scale) -> list[Any]:
     value: Any = digits(row.spread[1]) if row.bad < row.count else None
     if row.bad:
         share = f" in {row.bad:,} of {row.count:,}" * (row.count > 1)
-        value = value, tag("div.bad", f"not finite{share}")
+        value = tag("span.bad", f"not finite{share}"), value and f" · {value}"
     shape = shape_text(row.entry.get("source_shape"))
     return [tag("code", row.entry["name"]), shape, tag("svg", marks, height=26), value]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,7 @@ def report(
     An earlier report at `output` is replaced; any other file only with `force`.
     """
     several = isinstance(results, Iterable) and not isinstance(results, str | Result)
-    given = list(results) if several else [results]  # type: ignore[arg-type]
+    given: list[Any] = list(results) if several else [results]  # type: ignore[arg-type]
     if not given or not all(isinstance(one, str | os.PathLike | Result) for one in given):
         raise GradscopeError("a report needs results: give their paths, or Result objects.")
     path = Path(output).expanduser()

@@ -40,7 +40,11 @@ class Scale:
         finite = np.asarray(values)[np.isfinite(values)]
         low, high = _range(finite[finite > 0])
         wide = high > 20 * low > 0 and not (finite < 0).any()
-        return (cls.logarithmic if wide else cls.linear)(label, finite)
+        if wide:
+            return cls.logarithmic(label, finite)
+        scale = cls.linear(label, finite)
+        margin = (scale.high - scale.low) / 25
+        return cls(label, scale.low - margin, scale.high + margin)
 
     def at(self, values: Any) -> Any:
         """From 0 to 1, or NaN. On a log scale, zero lies at 0."""
