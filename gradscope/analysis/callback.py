@@ -54,10 +54,12 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         self._options = probe_options({**options, "output": output})
         self._probe: Probe | None = None
         self._compiled: Any = None  # what the probe was traced for
+        self._step = 0
         self._begin_history()
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._probe and self._probe.setup.opened.model is not self.model:
+            self._step = 0
             self._begin_history()
         # A model loaded from a checkpoint goes on from its optimiser's count.
         iterations = getattr(self.model.optimizer, "iterations", 0)
@@ -95,7 +97,6 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         }
         history = History(self._entries, self._options.seed)
         self._logbook = Logbook(history, self._log_dir, arguments)
-        self._step = 0
 
     def _start(self, epoch: int) -> None:
         model = self.model

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from gradscope.errors import GradscopeError
 from gradscope.store.reader import is_result
@@ -20,7 +21,7 @@ def find_checkpoints(pattern: Pattern | Sequence[Pattern]) -> list[Path]:
 
     A TensorFlow checkpoint is given once, as its prefix.
     """
-    patterns = pattern if isinstance(pattern, list | tuple) else [pattern]
+    patterns: Sequence[Any] = pattern if isinstance(pattern, list | tuple) else [pattern]
     if not patterns or not all(isinstance(one, str | os.PathLike) for one in patterns):
         raise GradscopeError(
             "--checkpoints takes a pattern such as 'run/*.weights.h5', or a list of files."

@@ -14,7 +14,7 @@ import numpy as np
 
 from gradscope.store import Key
 from gradscope.store.layout import to_path
-from gradscope.store.target import Partial, writing
+from gradscope.store.target import writing
 
 _CHUNK_ROWS = 64
 
@@ -22,7 +22,9 @@ _CHUNK_ROWS = 64
 class GrowingFile:
     def __init__(self, path: Path, keys: Sequence[Key]) -> None:
         """Take over a finished result, whose datasets under `keys` will get more rows."""
-        self._path = path
+        self._path = path.resolve()
+        # A name of its own instead of a lock, which an interrupted `fit` would never release.
+        self._next = self._path.with_name(f".gradscope-{os.urandom(8).hex()}.partial")
         with writing(path):
             image = h5py.h5f.open_file_image(path.read_bytes(), h5py.h5f.FILE_IMAGE_OPEN_RW)
         self._file = h5py.File(image)
@@ -42,13 +44,11 @@ class GrowingFile:
             dataset.write(*memory[shape], values)
         self._file.flush()
         with writing(self._path):
-            # Locked only for now: when training is interrupted, nothing would release it.
-            partial = Partial(self._path)
             try:
-                partial.data.write_bytes(self._file.id.get_file_image())
-                os.replace(partial.data, partial.final)
+                self._next.write_bytes(self._file.id.get_file_image())
+                os.replace(self._next, self._path)
             finally:
-                partial.release(keep=False)
+                self._next.unlink(missing_ok=True)
 
     def _resizable(self, path: str) -> Any:
         values, attrs = self._file[path][()], dict(self._file[path].attrs)

@@ -72,7 +72,7 @@ class Logbook:
             self._history.describe(writer, probe, keys)
             with writer.commit() as result:
                 self._say(result.warnings)
-        self._file = GrowingFile(result.path.absolute(), keys) if result.path else None
+        self._file = GrowingFile(result.path, keys) if result.path else None
 
     def _say(self, texts: list[str]) -> None:
         for text in texts:

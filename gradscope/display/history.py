@@ -13,7 +13,7 @@ from gradscope.errors import listing
 from gradscope.store import Result
 from gradscope.store.result import main_tensors, missing_tensors
 
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS = "▁▂▃▄▅▆▇"  # an odd number, so that a flat line lies within the middle one
 _BESIDE_TREND = 66  # columns that the rest of a row usually takes
 _LEAST_SPAN = math.log(2)  # so that a change of a few percent looks as small as it is
 

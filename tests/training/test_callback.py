@@ -44,7 +44,9 @@ def test_it_logs_the_right_gradient_and_training_is_bit_identical(tmp_path, make
     def outcome(logged):
         model, data = make()
         probe = tf.data.Dataset.from_tensor_slices(data).batch(5) if len(data) == 3 else data
-        fit(model, data, *[GradientLogger(probe, tmp_path, tmp_path / "h.h5")] if logged else [])
+        random_too = {"reduction": "batch", "training": True, "weights": "last"}
+        loggers = [(tmp_path, tmp_path / "h.h5", {}), (tmp_path / "other", None, random_too)]
+        fit(model, data, *(GradientLogger(probe, a, b, **c) for a, b, c in loggers if logged))
         draws = random.random(), np.random.random(), float(tf.random.uniform(()))
         return model, data, (support.state(model), draws)
 
@@ -126,6 +128,45 @@ def test_every_n_steps_counts_on_through_epochs_fits_and_unfreezing(tmp_path):
         assert list(file["history/norm"]) == list(result)
         assert file["history/norm/head.kernel"].attrs["weight_index"] == 2
     assert [file.name for file in tmp_path.iterdir()] == ["h.h5"]
+
+
+class Scaled(keras.layers.Layer):
+    def build(self, shape):
+        self.scale = self.add_weight(shape=(), initializer="ones", name="scale")
+
+    def call(self, x):
+        return x * self.scale
+
+
+@pytest.mark.parametrize(
+    ("policy", "dtype"), [("float64", "float64"), ("mixed_bfloat16", "float32")]
+)
+def test_scalar_weights_and_other_precisions(tmp_path, policy, dtype):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(1, dtype=policy), Scaled(name="s", dtype=policy)]
+    model = keras.Sequential([keras.Input((4,), dtype=dtype), *layers])
+    model.compile("sgd", "mse")
+    x, y = support.plain()[1]
+    fit(model, (x, y), GradientLogger((x, y), tmp_path, tmp_path / "h.h5"))
+    scale = float(model.weights[-1].numpy())
+    with gradscope.open(tmp_path / "h.h5") as result:
+        assert result["s.scale"].dtype == dtype
+        assert result["history/entry_value/s.scale"][-1].tolist() == [scale]
+        norms = [np.linalg.norm(g) for g in support.gradients(model, (x, y))]
+        oracle.assert_close([result[name][-1] for name in result], norms, 2e-2)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert events.Scalars("single_value/s.scale[]")[-1].value == np.float32(scale)
+
+
+def test_a_second_model_starts_a_history_of_its_own(tmp_path):
+    model, data = support.plain()
+    logger = GradientLogger(data, output=tmp_path / "h.h5")
+    fit(model, data, logger)
+    other = support.plain()[0]
+    fit(other, data, logger, epochs=1)
+    with gradscope.open(tmp_path / "h.h5") as result:
+        assert result["history/step"][:].tolist() == [0, 3]
+        support.assert_record(result, -1, support.gradients(other, data))
 
 
 def test_a_non_finite_gradient_is_reported_and_training_goes_on(tmp_path):

@@ -25,8 +25,8 @@ def printed(capsys, monkeypatch, norms, full=False):
 def test_a_row_has_first_last_change_and_trend(capsys, monkeypatch):
     norms = {"[red]a/b": [1, 0.1, 0.01], "thawed": [np.nan, 2, 3]}
     rows = printed(capsys, monkeypatch, norms)
-    assert rows["[red]a/b"] == ["1", "0.01", "×0.01", "█▅▁", "0.001"]
-    assert rows["thawed"] == ["2", "3", "+50%", "▂▇", "0.3"]
+    assert rows["[red]a/b"] == ["1", "0.01", "×0.01", "▇▄▁", "0.001"]
+    assert rows["thawed"] == ["2", "3", "+50%", "▂▆", "0.3"]
     assert "base.kernel:" in rows["No"]
 
 
@@ -40,12 +40,12 @@ def test_a_long_table_keeps_what_stands_out(capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("values", "bars"),
     [
-        ([1, 1.01, 1.02], "▄▅▅"),
+        ([1, 1.01, 1.02], "▄▄▄"),
         ([0, 0], "▁▁"),
-        ([1, 100, 0], "▁█▁"),
-        ([1, np.inf, np.nan], "▅!!"),
-        ([-1, -2, -3], "█▅▁"),
-        ([1] * 50 + [100] + [1] * 49, "▁▁█▁"),
+        ([1, 100, 0], "▁▇▁"),
+        ([1, np.inf, np.nan], "▄!!"),
+        ([-1, -2, -3], "▇▄▁"),
+        ([1] * 50 + [100] + [1] * 49, "▁▁▇▁"),
     ],
 )
 def test_sparklines(values, bars):

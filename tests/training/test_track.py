@@ -52,6 +52,17 @@ def test_a_keras2_model_takes_steps():
     assert_gradients(result, 1, model, data)
 
 
+def test_batch_reduction_in_training_is_the_gradient_that_a_step_sees():
+    model, (x, y) = support.dense()
+    model.layers[2].rate = 0.0
+    options = {"reduction": "batch", "training": True, "keep_gradients": True}
+    result = gradscope.track(model, (x, y), steps=0, **options)
+    with tf.GradientTape() as tape:
+        loss = model.compute_loss(x, y, model(x, training=True))
+    want = tape.gradient(loss, model.trainable_weights)
+    oracle.assert_all_close({n: result[f"history/gradient/{n}"][0] for n in result}, want)
+
+
 def test_an_unbuilt_model_stays_unbuilt():
     model, data = support.unbuilt()
     assert gradscope.track(model, data, steps=1)["encoder.kernel"].all()
