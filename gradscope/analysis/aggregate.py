@@ -109,7 +109,7 @@ class Aggregate(Job):
         together = float(
             engine.as_one_batch((), engine.feed(batch), penalty=False)["batch", "loss"]
         )
-        random = survey.run.seeds_drawn or survey.unseeded
+        random = survey.seeded or survey.unseeded
         tolerance = 0.5 if random else 1e-2 if survey.precision == 2 else 1e-4
         if abs(together - mean) > tolerance * max(abs(together), abs(mean)) + 1e-6:
             writer.warn(

@@ -32,6 +32,11 @@ def adapt_labels(values: np.ndarray, spec: Output, real: np.dtype, place: Place)
         return cast(values, values.dtype.newbyteorder("="), place)
     require_numbers(values, place, "the loss")
     wanted = _wanted(spec)
+    # One whole number a row is the usual form for a single unit, so it gets no note.
+    if wanted == (1,) and values.ndim == 1:
+        values = values[:, None]
+    if spec.loss == "binary" and values.dtype.kind in "biu":
+        values = values.astype(real)
     shape = fitted(values.shape[1:], wanted)
     if shape is None:
         raise place.wrong_shape(_mismatch(values.shape[1:], wanted, spec, place))

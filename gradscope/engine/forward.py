@@ -70,7 +70,7 @@ class Forward:
         self.terms: list[Any] = []
         self.activities: list[tuple[Callable[[Any], Any], Any]] = []
         self.penalties: list[Any] = []
-        self.seeds_drawn = 0
+        self._seeds_drawn = 0
         self._open: list[Call] = []
 
     def term(self, value: Any) -> Any:
@@ -93,8 +93,8 @@ class Forward:
 
     def seed(self) -> Any:
         """A seed from the row's number, so that a row's mask does not depend on its batch."""
-        self.seeds_drawn += 1
-        draw = zlib.crc32(f"{self.subject.settings.seed} {self.seeds_drawn}".encode()) >> 1
+        self._seeds_drawn += 1
+        draw = zlib.crc32(f"{self.subject.settings.seed} {self._seeds_drawn}".encode()) >> 1
         return tf.stack([tf.cast(self.feed["index",][0], tf.int32), draw])
 
     def layer_at(self, position: int) -> str | None:

@@ -1,6 +1,7 @@
 """A request compiled for a model: the fastest method that has passed verification."""
 
 import os
+import traceback
 from dataclasses import replace
 from functools import cached_property
 
@@ -27,7 +28,7 @@ class Program:
             self.row = OneRow(objective, request, like)
         # What no trial on a few rows could be trusted to show is decided from the graph.
         loop_only = survey.pads_to_batch or survey.unseeded or bool(survey.written)
-        self._batch = objective.separable and not survey.run.seeds_drawn and not loop_only
+        self._batch = objective.separable and not survey.seeded and not loop_only
         self._vectorize = not survey.has_loops and not loop_only
         self._stage = "batch"  # the shortcut to blame if tracing or running raises
         self._barred: set[Key] = set()
@@ -67,8 +68,8 @@ class Program:
                 self._traced = self._traced or Traced(self._trace, self._like, rows=None)
                 failed, conclusive = verify.compare(self._traced, self.row, self.request, sample)
             except Exception:
-                if os.environ.get("GRADSCOPE_DEBUG") == "2":
-                    raise
+                if os.environ.get("GRADSCOPE_DEBUG") == "1":
+                    traceback.print_exc()
                 self._give_up_stage()
             else:
                 if not self._demote(failed):

@@ -56,6 +56,9 @@ class Survey:
         self.output_names = ports.output_names(subject.model, run.structure)
         from_data = graphs.downstream(run.x)
         self.constant_terms = {n for n, t in enumerate(run.terms) if t.op not in from_data}
+        # A recurrent layer draws its dropout masks even in inference, where it does not use them.
+        results = [value for value in [*run.outputs, *run.terms] if isinstance(value, tf.Tensor)]
+        self.seeded = run.feed["index",].op in graphs.upstream(results)
         self._stand_ins: dict[str, dict[str, tuple[str, int]]] = {}
         self.op_types = graphs.op_types(run.graph)
         self.inputs = tuple(map(self._described, inputs, run.x))

@@ -76,6 +76,7 @@ CASES = {
     "lstm": (SEQUENCE, lambda L, x: L.LSTM(3)(x)),
     "lstm, masked": (IDS, lambda L, x: L.LSTM(3, go_backwards=True)(embedded(L, x))),
     "lstm, unusual": (SEQUENCE, lambda L, x: L.LSTM(3, "relu", use_bias=False, unroll=True)(x)),
+    "lstm, idle dropout": (SEQUENCE, lambda L, x: L.LSTM(3, dropout=0.5, recurrent_dropout=0.5)(x)),
     "lstm, given a state": (IDS, with_state),
     "lstm, shared": (SEQUENCE, lambda L, x: twice(L.LSTM(4, return_sequences=True))(x)),
     "gru": (IDS, lambda L, x: L.GRU(3, return_sequences=True)(embedded(L, x))),
