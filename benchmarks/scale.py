@@ -1,7 +1,7 @@
 """Memory and speed of long runs, on LeNet-5 with --store norms: python benchmarks/scale.py
 
-Each run is a whole `gradscope` process. Memory is the peak of the process's own pages, without
-those of the data file that the system caches. Needs Linux, psutil, Ray and 0.8 GB of disk.
+Each run is a whole `gradscope` process. Memory is that process's peak, without its workers and
+the data file's cached pages. Needs Linux, psutil, Ray and 0.8 GB of disk.
 """
 
 import argparse

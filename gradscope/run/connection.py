@@ -70,12 +70,12 @@ def connected(address: str | None, workers: int | None) -> Iterator[Any]:
             ):
                 ray.init(**settings)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:300]
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
             raise Stopped(
-                f"cannot join the Ray cluster at {address}: {cause}\n"
-                "Run gradscope on one of its nodes, with the same versions of Python and Ray."
+                f"cannot join the Ray cluster at {address}: {cause}.\n"
+                "Run gradscope on one of its nodes, with its token and its Python and Ray versions."
                 if address
-                else f"cannot start Ray: {cause}\nLeave out --workers to run in one process."
+                else f"cannot start Ray: {cause}.\nLeave out --workers to run in one process."
             ) from error
         yield ray
 

@@ -22,7 +22,7 @@ from ray.cluster_utils import Cluster
 import gradscope
 from gradscope import GradscopeError
 from gradscope.run import cluster as pool
-from gradscope.run.connection import confined
+from gradscope.run.connection import confined, connected
 from gradscope.run.options import Options
 from tests.longruns.support import (
     SAMPLES,
@@ -116,16 +116,18 @@ def test_a_worker_refuses_other_files(cluster, tmp_path):
         gradscope.aggregate(*FILES, ray=cluster.address, workers=1, progress=watcher)
 
 
-def test_a_bad_row_gives_the_usual_error(cluster):
+def test_a_bad_row_gives_the_usual_error_and_the_callers_ray_stays_open(cluster):
     model = keras.Sequential([keras.Input((2,), dtype="int32"), keras.layers.Dense(1)])
     model.save("model.keras")
     x = np.ones((70_000, 2))
     x[[40_000, 41_000]] = 0.5
     messages = []
-    for spread in ({}, {"ray": cluster.address, "workers": 1}):
-        with pytest.raises(GradscopeError, match="row 40000") as error:
-            gradscope.aggregate("model.keras", x, of="output", batch_size=1000, **spread)
-        messages.append(str(error.value))
+    with connected(cluster.address, None):
+        for workers in (None, 1):
+            with pytest.raises(GradscopeError, match="row 40000") as error:
+                gradscope.aggregate("model.keras", x, of="output", batch_size=1000, workers=workers)
+            messages.append(str(error.value))
+        assert ray.is_initialized()
     assert messages[0] == messages[1]
 
 
