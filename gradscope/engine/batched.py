@@ -117,10 +117,11 @@ def _shares(
         x = tf.reshape(_first(call), (-1, *shape))
         x = tf.cast(x, run.subject.dtype) if is_float(x) else x
         g = tf.cast(tf.convert_to_tensor(g), run.subject.dtype)
-        if rules[name].forward is None:
-            g = tf.reshape(g, (-1, *alone.outputs[0].shape[1:]))
+        site = rules[name].site(call).shape
+        if site.rank and site[0] is not None:  # a recurrent layer's site has time first
+            g = tf.ensure_shape(g, site)
         else:
-            g = tf.ensure_shape(g, rules[name].site(call).shape)
+            g = tf.reshape(g, (-1, *alone.outputs[0].shape[1:]))
         for weight, share in rules[name].shares(call, x, g):
             parts.setdefault(id(weight), []).append(share if size == 1 else share.regrouped(size))
     return {key: reduce(lambda a, b: a.plus(b), shares) for key, shares in parts.items()}

@@ -6,7 +6,6 @@ import os
 import tensorflow as tf
 
 from gradscope.engine import graphs
-from gradscope.engine.request import Request
 from gradscope.engine.rowwise import OneRow
 from gradscope.store import Key
 
@@ -15,8 +14,11 @@ MOST_ROWS = 512  # more is no faster, and makes the progress bar jump
 _SAVED_PER_STEP = 24  # tensors of a recurrent state's size that a step keeps for the way back
 
 
-def batch_size(row: OneRow, request: Request, methods: dict[Key, str]) -> int:
-    """From the tensors in the graph of one row, of which about a third are alive at once."""
+def working_bytes(row: OneRow) -> int:
+    """What one row needs beside its results.
+
+    From the tensors in the graph of one row, of which about a third are alive at once.
+    """
     graph = row.traced.function.graph
     from_data = graphs.downstream(graph.inputs[: len(graph.inputs) - len(graph.internal_captures)])
     weights = row.objective.subject.names.weights
@@ -33,7 +35,11 @@ def batch_size(row: OneRow, request: Request, methods: dict[Key, str]) -> int:
             if hasattr(call.layer, "cell"):
                 steps = tf.nest.flatten(call.input)[0].shape[1] or 1
                 passing += 3 * 4 * _SAVED_PER_STEP * steps * getattr(call.layer.cell, "units", 256)
+    return int(passing // 3)
 
+
+def batch_size(row: OneRow, working: int, methods: dict[Key, str]) -> int:
+    request = row.request
     formed = bool(request.forms & {"full", "spread"} or request.project)
     kept = 0
     for key, shape in row.shapes.items():
@@ -41,7 +47,7 @@ def batch_size(row: OneRow, request: Request, methods: dict[Key, str]) -> int:
         if key[0] != "weight" or formed or fallback:
             kept += 4 * math.prod(size or 1 for size in shape)
     # Results are held three times: being computed, waiting, and being written.
-    return max(1, min(MOST_ROWS, _budget() // (passing // 3 + 3 * kept + 1)))
+    return max(1, min(MOST_ROWS, _budget() // (working + 3 * kept + 1)))
 
 
 def _size(tensor: tf.Tensor) -> int:

@@ -74,7 +74,7 @@ class Engine:
             if key[0] == "point" and ("x", key[1]) in feed and not self.survey.stand_ins(key[1]):
                 key, value = ("x", key[1]), _as_dtype(np.asarray(value), feed["x", key[1]].dtype)
             feed[key] = value
-        return {key: tf.convert_to_tensor(value) for key, value in feed.items()}
+        return {key: tf.constant(value) for key, value in feed.items()}
 
     def program(self, request: Request, feed: Tensors) -> Program:
         key = (request, *_layout(feed))

@@ -2,9 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
+
+from gradscope.engine import cpu
+
+_LEAST_DEFERRED = 8192  # entries of a weight
+_LEAST_COMPILED_PRODUCT = 2**15  # multiplications a row
+_LEAST_COMPILED_ROWS = 16
 
 
 class Factors:
@@ -20,6 +27,10 @@ class Factors:
 
     def compact(self) -> dict[str, Any] | None:
         """Lossless parts, if they are smaller than the gradient."""
+        return None
+
+    def deferred(self) -> dict[str, Any] | None:
+        """Parts that assembly.py expands faster than the graph would."""
         return None
 
     def regrouped(self, size: int) -> "Factors":
@@ -49,8 +60,12 @@ class Outer(Factors):
     shape: tuple[int, ...]
 
     def dense(self) -> Any:
-        product = tf.matmul(self.left, self.right, transpose_a=True)
-        return tf.reshape(product, (-1, *self.shape))
+        return tf.reshape(_products(self.left, self.right), (-1, *self.shape))
+
+    def deferred(self) -> dict[str, Any] | None:
+        if self.left.shape[1] > 1 or math.prod(self.shape) < _LEAST_DEFERRED:
+            return None
+        return {"left": self.left[:, 0], "right": self.right[:, 0]}
 
     def squared_norms(self) -> Any:
         if self.left.shape[1] == 1:
@@ -87,16 +102,17 @@ class Scattered(Factors):
     size: int
 
     def dense(self) -> Any:
-        rows = tf.shape(self.ids, tf.int64)[0]
-        table = tf.math.unsorted_segment_sum(self.values, self._places(), rows * self.size)
-        return tf.reshape(table, (-1, self.size, self.values.shape[2]))
+        return _summed_by(self.ids, self.values, self.size)
 
     def squared_norms(self) -> Any:
-        places, groups = tf.unique(tf.reshape(self._places(), [-1]))
-        values = tf.reshape(self.values, (-1, self.values.shape[2]))
-        touched = tf.math.unsorted_segment_sum(values, groups, tf.size(places))
-        rows = tf.shape(self.ids)[0]
-        return tf.math.unsorted_segment_sum(squared_norms(touched), places // self.size, rows)
+        return squared_norms(self.deferred()["values"])
+
+    def deferred(self) -> dict[str, Any]:
+        """Each id once, with the sum of its values. The places of repeats hold -1 and zeros."""
+        ids = tf.sort(self.ids)
+        repeats = tf.pad(ids[:, 1:] == ids[:, :-1], [(0, 0), (1, 0)])
+        values = _summed_by(tf.searchsorted(ids, self.ids), self.values, ids.shape[1])
+        return {"ids": tf.where(repeats, -1, ids), "values": values}
 
     def compact(self) -> dict[str, Any] | None:
         _, positions, width = self.values.shape
@@ -111,11 +127,6 @@ class Scattered(Factors):
             return super().plus(other)
         ids, values = tf.concat([self.ids, other.ids], 1), tf.concat([self.values, other.values], 1)
         return replace(self, ids=ids, values=values)
-
-    def _places(self) -> Any:
-        """Each id's place in the N tables laid end to end."""
-        rows = tf.range(tf.shape(self.ids, tf.int64)[0])
-        return tf.cast(self.ids, tf.int64) + rows[:, None] * self.size
 
 
 def squared_norms(rows: Any) -> Any:
@@ -140,3 +151,28 @@ def summed_to(shape: Any, gradient: Any) -> Dense:
 
 def _regrouped(tensor: Any, size: int) -> Any:
     return tf.reshape(tensor, (-1, size * tensor.shape[1], *tensor.shape[2:]))
+
+
+def _summed_by(places: Any, values: Any, size: int) -> Any:
+    """Add values (N, T, D) into zeros (N, size, D) at places (N, T)."""
+    rows = tf.shape(places, tf.int64)[0]
+    places = tf.cast(places, tf.int64) + tf.range(rows)[:, None] * size
+    table = tf.math.unsorted_segment_sum(values, places, rows * size)
+    return tf.reshape(table, (-1, size, values.shape[2]))
+
+
+def _products(left: Any, right: Any) -> Any:
+    """leftᵀ right for each row. On a CPU, XLA does small matrices 2 to 4 times faster."""
+    _, positions, width = left.shape
+    if positions == 1:
+        return tf.reshape(left, (-1, width, 1)) * right
+    plain = partial(tf.matmul, left, right, transpose_a=True)
+    if not cpu.on_cpu() or positions * width * right.shape[2] < _LEAST_COMPILED_PRODUCT:
+        return plain()
+    # XLA compiles for each number of rows, which the few rows of a verification would not repay.
+    return tf.cond(tf.shape(left)[0] < _LEAST_COMPILED_ROWS, plain, lambda: _compiled(left, right))
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _compiled(left: Any, right: Any) -> Any:
+    return tf.matmul(left, right, transpose_a=True)

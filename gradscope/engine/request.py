@@ -37,16 +37,21 @@ class Request:
         return self.forms == {"sum"} and not self.project
 
 
-def weight_results(request: Request, factors: dict[str, Factors], seed: int) -> Tensors:
+def weight_results(
+    request: Request, factors: dict[str, Factors], seed: int, defer: bool = False
+) -> Tensors:
     results: Tensors = {}
     forms = request.forms
     projections = []
     for name, gradient in factors.items():
         parts = gradient.compact() if "compact" in forms else None
         full = "full" in forms or ("compact" in forms and not parts)
-        dense = gradient.dense() if full or request.project or forms & {"sum", "spread"} else None
+        needed = request.project or forms & {"sum", "spread"}
+        later = gradient.deferred() if full and defer and not needed else None
+        dense = gradient.dense() if needed or (full and not later) else None
+        results.update({("deferred", name, part): value for part, value in (later or {}).items()})
         results.update({("compact", name, part): value for part, value in (parts or {}).items()})
-        if full:
+        if full and not later:
             results["per_example", name] = dense
         if "norms" in forms:
             reuse = dense is not None and not gradient.compact()

@@ -48,7 +48,7 @@ def compare(
     loose, tight = _TOLERANCES[row.objective.survey.precision]
     got = run(sample)
     want = _reference(row, request, sample)
-    layer_of = {name: weight.layer for name, weight in row.objective.subject.names.weights.items()}
+    layer_of = _layer_of(row)
     failed = _differing(got, want, loose, layer_of)
     if count > 1:
         again = run(take(sample, [0] * count))
@@ -56,6 +56,15 @@ def compare(
         failed |= _differing(first[0], first[1], tight, layer_of)
     gradients = [value for key, value in want.items() if key != LOSS] or [want[LOSS]]
     return failed, count > 1 and any(np.nan_to_num(value).any() for value in gradients)
+
+
+def agree(got: Tensors, want: Tensors, row: OneRow) -> bool:
+    loose, _ = _TOLERANCES[row.objective.survey.precision]
+    return not _differing(got, want, loose, _layer_of(row))
+
+
+def _layer_of(row: OneRow) -> dict[str, str]:
+    return {name: weight.layer for name, weight in row.objective.subject.names.weights.items()}
 
 
 def _reference(row: OneRow, request: Request, sample: Tensors) -> Tensors:

@@ -22,6 +22,7 @@ from gradscope.version import __version__
 
 _TRIAL_ROWS = 16
 _TRIALS = 8
+_LONG_RUN_BYTES = 8 * 2**30  # of activations: some seconds of work, which repay compiling
 _MADE_UP_ROWS = 32
 
 
@@ -78,6 +79,9 @@ class Setup:
             program = self.engine.program(request, feed)
             if program.verify(feed):
                 break
+        if len(self.data) * program.row_bytes > _LONG_RUN_BYTES:
+            batch = self.first(self.options.batch_size or program.batch_size)
+            program.speed_up(self.engine.feed(batch))
         return program
 
     def first(self, rows: int = 1) -> Batch:

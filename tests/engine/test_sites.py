@@ -21,7 +21,7 @@ def loss_after(rest, values):
 
 
 def notes(result):
-    return {tensor["name"]: tensor.get("note") for tensor in result.tensors}
+    return {tensor["name"]: tensor.get("note") for tensor in reversed(result.tensors)}
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras 3", "keras 2"])

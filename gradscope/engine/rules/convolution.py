@@ -1,5 +1,6 @@
 """Convolutions: a Dense over the windows of the input."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +9,7 @@ from gradscope.engine.factors import Dense, Outer, by_position
 from gradscope.engine.forward import Call
 from gradscope.engine.rules.base import Rule, Shares
 from gradscope.engine.rules.dense import bias
+from gradscope.engine.rules.tiling import Tiled, is_thin
 from gradscope.engine.rules.windows import Windows
 
 
@@ -20,12 +22,28 @@ def convolution(call: Call, x: Any, g: Any) -> Shares:
     else:
         right = by_position(g)
         positions, groups = right.shape[1], layer.groups
-        entries = windows.patches().shape[2] // (groups * shape[-2])
+        entries = math.prod(windows.kernel)
         left = tf.reshape(windows.patches(), (-1, positions, entries, groups, shape[-2]))
         right = tf.reshape(right, (-1, positions, groups, shape[-1] // groups))
         product = tf.einsum("ntkgi,ntgo->nkigo", left, right)
         yield layer.kernel, Dense(tf.reshape(product, (-1, *shape)))
     yield from bias(layer, g)
+
+
+def conv2d(call: Call, x: Any, g: Any) -> Shares:
+    if not is_thin(call.layer):
+        yield from convolution(call, x, g)
+        return
+    yield call.layer.kernel, Tiled(call.layer, x).kernel_gradients(g)
+    yield from bias(call.layer, g)
+
+
+def run_conv2d(call: Call) -> Any:
+    layer = call.layer
+    if not is_thin(layer) or not call.input.shape[1:].is_fully_defined():
+        return call.function(*call.args, **call.kwargs)
+    x = tf.cast(call.input, layer.compute_dtype)
+    return layer.activation(Tiled(layer, x).convolve(layer.kernel, layer.bias))
 
 
 def depthwise(call: Call, x: Any, g: Any) -> Shares:
@@ -65,7 +83,8 @@ def _prepared(layer: Any, x: Any, g: Any) -> tuple[Windows, Any]:
 
 
 RULES = {
-    **dict.fromkeys(["Conv1D", "Conv2D", "Conv3D"], Rule(convolution)),
+    **dict.fromkeys(["Conv1D", "Conv3D"], Rule(convolution)),
+    "Conv2D": Rule(conv2d, forward=run_conv2d),
     **dict.fromkeys(["DepthwiseConv1D", "DepthwiseConv2D"], Rule(depthwise)),
     **dict.fromkeys(["SeparableConv1D", "SeparableConv2D"], Rule(separable)),
 }

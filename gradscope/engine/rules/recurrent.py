@@ -14,38 +14,36 @@ import tensorflow as tf
 from gradscope.engine.factors import Dense, Outer, summed_to
 from gradscope.engine.forward import Call
 from gradscope.engine.rules.base import Rule, Shares
-
-# (cell, the projected input at one step, states, recurrent kernel, recurrent bias) -> states
-Step = Callable[[Any, Any, list[Any], Any, Any], list[Any]]
+from gradscope.engine.rules.unrolling import Recurrence, unrolled
 
 
-def _simple_step(cell: Any, z: Any, states: list[Any], kernel: Any, bias: Any) -> list[Any]:
-    return [cell.activation(z + states[0] @ kernel)]
+def _simple_cell(cell: Any, kernel: Any, bias: Any) -> Recurrence:
+    return Recurrence(lambda mixed, _: [cell.activation(mixed)], kernel)
 
 
-def _lstm_step(cell: Any, z: Any, states: list[Any], kernel: Any, bias: Any) -> list[Any]:
-    h, c = states
-    enter, forget, candidate, leave = tf.split(z + h @ kernel, 4, axis=1)
-    gate = cell.recurrent_activation
-    c = gate(forget) * c + gate(enter) * cell.activation(candidate)
-    return [gate(leave) * cell.activation(c), c]
+def _lstm_cell(cell: Any, kernel: Any, bias: Any) -> Recurrence:
+    def step(mixed: Any, states: list[Any]) -> list[Any]:
+        enter, forget, candidate, leave = tf.split(mixed, 4, axis=1)
+        gate = cell.recurrent_activation
+        c = gate(forget) * states[1] + gate(enter) * cell.activation(candidate)
+        return [gate(leave) * cell.activation(c), c]
+
+    return Recurrence(step, kernel)
 
 
-def _gru_step(cell: Any, z: Any, states: list[Any], kernel: Any, bias: Any) -> list[Any]:
-    (h,) = states
-    update, reset, candidate = tf.split(z, 3, axis=1)
-    gate = cell.recurrent_activation
-    if cell.reset_after:
-        inner = tf.split(h @ kernel + bias, 3, axis=1)
-        candidate += gate(reset + inner[1]) * inner[2]
-    else:
-        inner = tf.split(h @ kernel[:, : 2 * cell.units], 2, axis=1)
-        candidate += (gate(reset + inner[1]) * h) @ kernel[:, 2 * cell.units :]
-    keep = gate(update + inner[0])
-    return [keep * h + (1 - keep) * cell.activation(candidate)]
+def _gru_cell(cell: Any, kernel: Any, bias: Any) -> Recurrence:
+    gates, candidates = tf.split(kernel, [2 * cell.units, cell.units], axis=1)
+
+    def step(mixed: Any, states: list[Any]) -> list[Any]:
+        update, reset, candidate, *inner = tf.split(mixed, 5 + cell.reset_after, axis=1)
+        keep, reset = map(cell.recurrent_activation, (update + inner[0], reset + inner[1]))
+        candidate += reset * inner[2] if cell.reset_after else (reset * states[0]) @ candidates
+        return [keep * states[0] + (1 - keep) * cell.activation(candidate)]
+
+    return Recurrence(step, kernel if cell.reset_after else gates, bias)
 
 
-def run(step: Step, call: Call) -> Any:
+def run(make: Callable[..., Recurrence], call: Call) -> Any:
     layer, cell = call.layer, call.layer.cell
     arguments = inspect.signature(type(layer).call).bind(layer, *call.args, **call.kwargs).arguments
     x, *states = tf.nest.flatten(call.input)  # Keras 2 may pass the states beside the input
@@ -61,37 +59,24 @@ def run(step: Step, call: Call) -> Any:
         mask = tf.transpose(tf.reshape(tf.cast(mask, tf.bool), tf.shape(x)[:2]))[..., None]
 
     input_bias, inner_bias = _biases(cell, x.dtype)
-    kernel = tf.cast(cell.recurrent_kernel, x.dtype)
-    projected = _time_major(x) @ tf.cast(cell.kernel, x.dtype) + input_bias
-    history, last = _loop(
-        lambda z, s: step(cell, z, s, kernel, inner_bias), projected, states, mask
+    # As one matrix product, which is several times faster than a batch of them.
+    flat = tf.reshape(_time_major(x), (-1, x.shape[2])) @ tf.cast(cell.kernel, x.dtype)
+    projected = tf.reshape(flat + input_bias, (x.shape[1], -1, flat.shape[1]))
+    recurrence = make(
+        cell, tf.convert_to_tensor(tf.cast(cell.recurrent_kernel, x.dtype)), inner_bias
     )
-    call.kept.update(x=x, projected=projected, first=states[0], history=history)
+    before, last = unrolled(recurrence, projected, states, mask, layer.return_sequences)
+    call.kept.update(x=x, projected=projected, before=before)
 
-    outputs = history if layer.return_sequences else last[0][None]
+    outputs = last[0][None]
+    if layer.return_sequences:
+        outputs = tf.concat([before[1:], outputs], axis=0)
     if mask is not None:
         # A masked step repeats the output before it, which at the start is zero.
         shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32)) > 0
         outputs = tf.where(shown if layer.return_sequences else shown[-1:], outputs, zeros)
     outputs = _time_major(outputs) if layer.return_sequences else outputs[0]
     return [outputs, *last] if layer.return_state else outputs
-
-
-def _loop(step: Any, projected: Any, states: list[Any], mask: Any) -> tuple[Any, list[Any]]:
-    """The output state after every step, (T, N, units), and all states after the last."""
-    steps = projected.shape[0]
-    inputs = tf.TensorArray(projected.dtype, steps).unstack(projected)
-
-    def body(t: Any, history: Any, states: list[Any]) -> tuple[Any, Any, list[Any]]:
-        new = step(inputs.read(t), states)
-        if mask is not None:
-            real = tf.gather(mask, t)
-            new = [tf.where(real, after, before) for after, before in zip(new, states, strict=True)]
-        return t + 1, history.write(t, new[0]), new
-
-    start = (0, tf.TensorArray(projected.dtype, steps), states)
-    _, history, last = tf.while_loop(lambda t, *_: t < steps, body, start, maximum_iterations=steps)
-    return tf.ensure_shape(history.stack(), (steps, *states[0].shape)), last
 
 
 def recurrent(call: Call, _: Any, g: Any) -> Shares:
@@ -130,8 +115,7 @@ def gru(call: Call, _: Any, g: Any) -> Shares:
 
 def _inputs(call: Call, dtype: tf.DType) -> tuple[Any, Any]:
     """What the two kernels multiplied at each step: the input, and the state before the step."""
-    before = tf.concat([call.kept["first"][None], call.kept["history"][:-1]], axis=0)
-    return tf.cast(call.kept["x"], dtype), tf.cast(_time_major(before), dtype)
+    return tf.cast(call.kept["x"], dtype), tf.cast(_time_major(call.kept["before"]), dtype)
 
 
 def _biases(cell: Any, dtype: tf.DType) -> tuple[Any, Any]:
@@ -146,17 +130,17 @@ def _time_major(tensor: Any) -> Any:
     return tf.transpose(tensor, (1, 0, 2))
 
 
-def _rule(shares: Callable[[Call, Any, Any], Shares], step: Step) -> Rule:
+def _rule(shares: Callable[[Call, Any, Any], Shares], make: Callable[..., Recurrence]) -> Rule:
     return Rule(
         shares,
         site=lambda call: call.kept["projected"],
-        forward=partial(run, step),
+        forward=partial(run, make),
         applies=lambda layer: not getattr(layer, "time_major", False),
     )
 
 
 RULES = {
-    "GRU": _rule(gru, _gru_step),
-    "LSTM": _rule(recurrent, _lstm_step),
-    "SimpleRNN": _rule(recurrent, _simple_step),
+    "GRU": _rule(gru, _gru_cell),
+    "LSTM": _rule(recurrent, _lstm_cell),
+    "SimpleRNN": _rule(recurrent, _simple_cell),
 }

@@ -8,6 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradscope.engine.factors import by_position
+
+Axes = tuple[int, ...]
+
+_FEW_CHANNELS = 16
+
 
 class Windows:
     """`x` is (N, *space, C), and `positions` is the output's spatial shape."""
@@ -40,15 +46,24 @@ class Windows:
 
     def patches(self) -> Any:
         """(N, T, K × C): every window, flattened as the kernel is."""
-        *space, channels = self.x.shape[1:]
-        flat = tf.reshape(self.x, (-1, math.prod(space), channels))
-        places = self._offsets(self.positions, self.strides)[:, None]
-        places = places + self._offsets(self.kernel, self.dilations)
-        if not np.array_equal(places.ravel(), np.arange(flat.shape[1])):
-            flat = tf.gather(flat, places.ravel(), axis=1)
-        return tf.reshape(flat, (-1, len(places), places.shape[1] * channels))
+        x, axes = self.x, [self.positions, self.strides, self.kernel, self.dilations]
+        if x.shape[-1] < _FEW_CHANNELS and min(len(self.kernel), *self.kernel) > 1:
+            # A gather's cost is in the number of copies, so join each window's rows first.
+            ones, rest = (1,) * (len(self.kernel) - 1), tuple(x.shape[1:-2])
+            x = _unfolded(x, (*rest, self.positions[-1]), *((*ones, a[-1]) for a in axes[1:]))
+            axes[1:] = [(*a[:-1], 1) for a in axes[1:]]
+        return by_position(_unfolded(x, *axes))
 
-    def _offsets(self, counts: tuple[int, ...], steps: tuple[int, ...]) -> np.ndarray:
-        """The places in the flattened input of a grid with these steps."""
+
+def _unfolded(x: Any, positions: Axes, strides: Axes, kernel: Axes, dilations: Axes) -> Any:
+    """(N, *positions, K × C)."""
+    *space, channels = x.shape[1:]
+
+    def offsets(counts: Axes, steps: Axes) -> np.ndarray:
         grid = np.indices(counts).reshape(len(counts), -1) * np.array(steps)[:, None]
-        return np.ravel_multi_index(tuple(grid), tuple(self.x.shape[1:-1])).astype(np.int32)
+        return np.ravel_multi_index(tuple(grid), space).astype(np.int32)
+
+    places = (offsets(positions, strides)[:, None] + offsets(kernel, dilations)).ravel()
+    if not np.array_equal(places, np.arange(math.prod(space))):
+        x = tf.gather(by_position(x), places, axis=1)
+    return tf.reshape(x, (-1, *positions, math.prod(kernel) * channels))
