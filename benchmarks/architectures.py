@@ -34,12 +34,14 @@ def photos(size):
     return np.stack(crops).astype("float32")
 
 
-def application(name, module):
+def application(name, module, dtype="float32"):
     """Random weights. BatchNormalization's statistics come from the photographs, as in training."""
     import keras
 
+    keras.config.set_floatx(dtype)
+    keras.config.set_dtype_policy(dtype)
     model = getattr(keras.applications, name)(weights=None)
-    x = getattr(keras.applications, module).preprocess_input(photos(224))
+    x = getattr(keras.applications, module).preprocess_input(photos(224)).astype(dtype)
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
@@ -81,6 +83,7 @@ MODELS = {
     "ResNet50": lambda: application("ResNet50", "resnet50"),
     "MobileNetV2": lambda: application("MobileNetV2", "mobilenet_v2"),
     "EfficientNetB0": lambda: application("EfficientNetB0", "efficientnet"),
+    "MobileNetV2, float64": lambda: application("MobileNetV2", "mobilenet_v2", "float64"),
     "ResNet-18": resnet18,
     "DistilBERT": distilbert,
     "GPT-2": gpt2,

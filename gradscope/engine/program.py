@@ -117,7 +117,7 @@ class Program:
 
     def _give_up_stage(self) -> None:
         """A shortcut raised an error where the batch of one did not."""
-        if self._stage == "vectorized":
+        if self._stage == "vectorized" or not self._batch:
             self._vectorize = False
         else:
             self._batch = False
@@ -145,6 +145,9 @@ class Program:
             self.methods["weight", name] = f"rule: {type(layer).__name__}"
 
         if left := [key for key in self.row.shapes if key not in self.methods]:
+            # Vectorising a large model takes long, and gains nothing if few rows fit in memory.
+            fitting = budget.batch_size(self.row, self.row_bytes, dict.fromkeys(left, "loop"))
+            self._vectorize &= fitting > 2
             self._stage = "vectorized" if self._vectorize else "batch"
             mapped = self._fallback(left).mapped(feed, self._vectorize)
             for key in left:

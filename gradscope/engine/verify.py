@@ -16,11 +16,11 @@ from gradscope.store import Key
 LOSS = ("examples", "loss")
 _ROWS = 3
 
-# Relative errors allowed (against a batch of one, when only other rows change), by the size in
-# bytes of the model's coarsest floats. The first is loose because a batch of one takes other
-# kernels, whose rounding can flip a ReLU in a deep network. The second repeats the same kernels,
-# so it can catch the faintest mixing of rows.
-_TOLERANCES = {2: (5e-2, 1e-3), 4: (5e-3, 1e-5), 8: (1e-6, 1e-10)}
+# Relative errors allowed, by the size in bytes of the model's coarsest floats: against batches of
+# one over all rows, the same for the best row, and when only the other rows change. The first two
+# are loose because a batch of one takes other kernels, whose rounding can flip a ReLU in a deep
+# network. The last repeats the same kernels, so it can catch the faintest mixing of rows.
+_TOLERANCES = {2: (1e-1, 5e-2, 1e-3), 4: (5e-2, 5e-3, 1e-5), 8: (1e-6, 1e-6, 1e-10)}
 
 
 def pick_rows(feed: Tensors) -> list[int]:
@@ -45,21 +45,32 @@ def compare(
 ) -> tuple[set[Key], bool]:
     """The results that fail, and whether the sample could have shown a failure."""
     count = len(sample["index",])
-    loose, tight = _TOLERANCES[row.objective.survey.precision]
+    gross, loose, tight = _TOLERANCES[row.objective.survey.precision]
     got = run(sample)
     want = _reference(row, request, sample)
     layer_of = _layer_of(row)
-    failed = _differing(got, want, loose, layer_of)
+
+    def one(results: Tensors, number: int) -> Tensors:
+        return {key: np.asarray(results[key])[number] for key in want if key[0] != "sum"}
+
+    # A flipped ReLU spoils a row here and there, and a wrong method every row.
+    by_row = [_differing(one(got, n), one(want, n), loose, layer_of) for n in range(count)]
+    failed = set.intersection(*by_row) | (set.union(*by_row) & {LOSS})
+    failed |= _differing(got, want, gross, layer_of)
     if count > 1:
-        again = run(take(sample, [0] * count))
-        first = [{k: r[k][0] for k in want if k[0] != "sum"} for r in (got, again)]
-        failed |= _differing(first[0], first[1], tight, layer_of)
+        # Each row again, among copies of itself. A sum has no rows, so the copies' sums add up.
+        sums = {key: 0 for key in want if key[0] == "sum"}
+        for n in range(count):
+            again = run(take(sample, [n] * count))
+            failed |= _differing(one(got, n), one(again, n), tight, layer_of)
+            sums = {key: total + again[key] / count for key, total in sums.items()}
+        failed |= _differing(got, sums, loose / 10, layer_of)
     gradients = [value for key, value in want.items() if key != LOSS] or [want[LOSS]]
     return failed, count > 1 and any(np.nan_to_num(value).any() for value in gradients)
 
 
 def agree(got: Tensors, want: Tensors, row: OneRow) -> bool:
-    loose, _ = _TOLERANCES[row.objective.survey.precision]
+    _, loose, _ = _TOLERANCES[row.objective.survey.precision]
     return not _differing(got, want, loose, _layer_of(row))
 
 

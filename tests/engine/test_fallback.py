@@ -138,6 +138,17 @@ def test_a_layer_that_mixes_rows_is_run_a_row_at_a_time(how):
     oracle.assert_close(gradscope.input_gradients(model, (X, Y))["input"], want, 1e-5)
 
 
+def test_rows_that_mix_only_on_the_way_back():
+    @tf.custom_gradient
+    def clipped(x):
+        return tf.identity(x), lambda g: g * (1 + 0.03 * tf.reduce_max(g))
+
+    model = mixing(clipped)
+    want = oracle.per_example(model, X, Y)
+    oracle.assert_all_close(gradscope.per_example(model, (X, Y)), want)
+    oracle.assert_all_close(gradscope.aggregate(model, (X, Y)), [g.mean(0) for g in want])
+
+
 @pytest.mark.parametrize("warm_up", [X[:1], np.zeros_like(X)], ids=["one row", "equal rows"])
 def test_a_first_batch_that_cannot_show_mixing_is_not_trusted(warm_up):
     model = mixing(MIXERS["strongly"])

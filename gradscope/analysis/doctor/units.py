@@ -50,7 +50,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def _dead(evidence: Evidence, gate: Gate, inputs: Extent) -> Finding | None:
     dead = inputs.high <= 0
-    far = inputs.high < -FAR * max(inputs.high.max(), 0)
+    far = inputs.high / FAR < -max(inputs.high.max(), 0)
     mostly = dead.mean() >= MOSTLY_DEAD and evidence.rows >= ENOUGH_ROWS
     if not (dead.all() or mostly or (far.mean() >= FAR_DEAD and far.sum() >= FAR_UNITS)):
         return None
