@@ -147,7 +147,9 @@ def forward(subject: Subject, feed: Tensors, taps: Taps) -> Iterator[Forward]:
             shadows.wrap_call(layer, partial(run.record, name, layer))
             if callable(vars(layer).get("activation")):
                 shadows.set(layer, activation=partial(run.activate, name, layer, layer.activation))
-        isolate(shadows, subject.names.everything, run, taps.batch_statistics)
+        # In inference, BatchNormalization is left as the model calls it, even with training=True.
+        moving = subject.settings.training and not taps.batch_statistics
+        isolate(shadows, subject.names.everything, run, moving_statistics=moving)
         run.structure = subject.model(run.inputs, training=subject.settings.training)
         run.outputs = dialect.tree_of(subject.model).flatten(run.structure)
         yield run

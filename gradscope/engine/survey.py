@@ -53,6 +53,7 @@ class Survey:
                 self.run = self._trace(inputs, shapes)
 
         run = self.run
+        subject.names.called = list(run.calls)
         self.output_names = ports.output_names(subject.model, run.structure)
         from_data = graphs.downstream(run.x)
         self.constant_terms = {n for n, t in enumerate(run.terms) if t.op not in from_data}

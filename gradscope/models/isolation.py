@@ -30,7 +30,7 @@ class Listener(Protocol):
 
 
 def isolate(
-    shadows: Shadows, layers: list[Any], listener: Listener, batch_statistics: bool
+    shadows: Shadows, layers: list[Any], listener: Listener, moving_statistics: bool
 ) -> None:
     """Prepare `layers`, the model first, until `shadows` closes."""
     keras2 = dialect.is_keras2(layers[0])
@@ -49,7 +49,7 @@ def isolate(
         if is_stateful(layer):
             # Keras 2 also fixes the batch size in the layer's input spec.
             shadows.set(layer, stateful=False, _stateful=False, _input_spec=None)
-        if dialect.is_a(layer, "BatchNormalization") and not batch_statistics:
+        if dialect.is_a(layer, "BatchNormalization") and moving_statistics:
             shadows.wrap_call(layer, _in_inference)
         elif dialect.is_a(layer, "BatchNormalization") and keras2:
             shadows.set(layer, add_update=_ignore)

@@ -43,6 +43,7 @@ class Names:
         self.layers: dict[str, Any] = {}
         # Also holds the model, and the recurrent cells, which share their layer's name.
         self.everything: list[Any] = [model]
+        self.called: list[str] = []  # layers in the order in which they run, once that is known
         self._seen = {id(model)}
         self._owners: dict[int, tuple[str, str]] = {}
         self._visit(model, "", rebuilt=False)

@@ -47,7 +47,7 @@ def choose_layers(names: Names, patterns: Patterns) -> list[str]:
 
 def _last_layer(names: Names, weights: Iterable[Weight]) -> str:
     owners = {weight.layer for weight in weights}
-    return next((name for name in reversed(names.layers) if name in owners), "")
+    return next((name for name in reversed([*names.layers, *names.called]) if name in owners), "")
 
 
 def _as_list(patterns: Patterns) -> list[str]:

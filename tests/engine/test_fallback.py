@@ -181,3 +181,19 @@ def test_a_tokeniser_that_pads_to_the_batch():
     got = gradscope.per_example(model, (text, Y))
     oracle.assert_all_close(got, oracle.per_example(model, text, Y))
     assert "output_sequence_length" in gradscope.input_gradients(model, (text, Y)).missing["input"]
+
+
+def test_batch_normalization_that_is_always_in_training():
+    class Always(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = layers.BatchNormalization()
+
+        def call(self, x):
+            return self.norm(x, training=True)
+
+    model = classifier(SEQUENCE, lambda L, x: Always()(L.Dense(3, "tanh")(x)))
+    before = model.get_weights()
+    got = gradscope.per_example(model, (SEQUENCE, Y))
+    assert all(map(np.array_equal, model.get_weights(), before))
+    oracle.assert_all_close(got, oracle.per_example(model, SEQUENCE, Y))

@@ -63,3 +63,16 @@ def test_awkward_names_stay_text(tmp_path):
     with gradscope.open(tmp_path / "out.h5") as result:
         assert list(result) == [f"{name}.{w}" for name in awkward for w in ("kernel", "bias")]
         oracle.assert_all_close(result, oracle.per_example(model, x, y)[:6])
+
+
+def test_last_is_the_last_to_run():
+    class HeadFirst(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.head, self.body = layers.Dense(3), layers.Dense(4)
+
+        def call(self, x):
+            return self.head(self.body(x))
+
+    got = gradscope.Scope(HeadFirst(), "mse", "last").per_example(floats(6), floats(3))
+    assert list(got) == ["head.kernel", "head.bias"]
