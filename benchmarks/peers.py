@@ -4,7 +4,7 @@
     python benchmarks/peers.py [WORKLOAD...]
 
 Each contender runs warm in a process of its own, from NumPy arrays to finished results. A time is
-the median of the calls in two seconds, and the better of two rounds.
+the median of the calls in one second (at least three), and the better of two rounds.
 """
 
 import json
@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 from workloads import WORKLOADS, data, keras_model
 
-ROUNDS, SECONDS = 2, 2.0
+ROUNDS, SECONDS = 2, 1.0
 
 
 def gradscope_scope(name, norms):

@@ -8,26 +8,26 @@ from gradscope.version import __version__
 
 if TYPE_CHECKING:
     from gradscope.analysis.aggregate import aggregate
-    from gradscope.analysis.callback import GradientLogger
     from gradscope.analysis.doctor import doctor
-    from gradscope.analysis.influence import influence
+    from gradscope.analysis.examples.influence import influence
+    from gradscope.analysis.examples.rank import rank
     from gradscope.analysis.inputs import input_gradients
     from gradscope.analysis.intermediate import intermediate
     from gradscope.analysis.per_example import per_example
-    from gradscope.analysis.rank import rank
     from gradscope.analysis.shapes import shapes
-    from gradscope.analysis.track import track
+    from gradscope.analysis.training.callback import GradientLogger
+    from gradscope.analysis.training.track import track
     from gradscope.display.report import report
     from gradscope.engine.scope import Scope
     from gradscope.store import Result, open
 
 # Loaded on first use, because importing TensorFlow takes seconds.
 _HOMES = {
-    "track": "analysis.track",
-    "GradientLogger": "analysis.callback",
+    "track": "analysis.training.track",
+    "GradientLogger": "analysis.training.callback",
     "doctor": "analysis.doctor",
-    "rank": "analysis.rank",
-    "influence": "analysis.influence",
+    "rank": "analysis.examples.rank",
+    "influence": "analysis.examples.influence",
     "report": "display.report",
     "Result": "store",
     "Scope": "engine.scope",

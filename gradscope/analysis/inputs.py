@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.analysis import integrated, smoothgrad
 from gradscope.analysis.at_sites import Arrays, AtSites
-from gradscope.analysis.baseline import starting_points
-from gradscope.analysis.moved import REQUEST, Mover, Points
+from gradscope.analysis.attribution import integrated, smoothgrad
+from gradscope.analysis.attribution.baseline import starting_points
+from gradscope.analysis.attribution.moved import REQUEST, Mover, Points
 from gradscope.data import Batch
 from gradscope.errors import GradscopeError, check_choice, check_count, listing
 from gradscope.run.job import Step

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gradscope.analysis.at_sites import Arrays, AtSites
-from gradscope.analysis.gradcam import channels_first, class_map, last_feature_map
+from gradscope.analysis.attribution.gradcam import channels_first, class_map, last_feature_map
 from gradscope.data import Batch
 from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Request

@@ -6,7 +6,7 @@ from keras import layers
 
 import gradscope
 from gradscope import GradscopeError
-from gradscope.analysis.gradcam import channels_first, class_map
+from gradscope.analysis.attribution.gradcam import channels_first, class_map
 from gradscope.models.naming import Names
 from tests import oracle
 from tests.building import chain, classes, classifier, floats, shaken

@@ -9,7 +9,7 @@ from keras import layers
 
 import gradscope
 from gradscope import GradscopeError
-from gradscope.analysis import snapshots
+from gradscope.analysis.examples import snapshots
 from gradscope.cli import main
 from tests import oracle
 from tests.building import classes, classifier, floats, shaken

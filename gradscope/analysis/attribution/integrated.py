@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from gradscope.analysis.moved import Mover, Points, by_row, row_sums
+from gradscope.analysis.attribution.moved import Mover, Points, by_row, row_sums
 from gradscope.run.reducers import Reducer
 
 TOLERANCE = 0.01

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gradscope.analysis.checkpoints import Pattern, checkpoint_files, find_checkpoints
-from gradscope.analysis.history import History
-from gradscope.analysis.probe import Probe, probe_options
-from gradscope.analysis.stepping import own_random_state, training_step
+from gradscope.analysis.training.history import History
+from gradscope.analysis.training.probe import Probe, probe_options
+from gradscope.analysis.training.stepping import own_random_state, training_step
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import check_reduction
 from gradscope.errors import GradscopeError

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.analysis.moved import REQUEST, Points
+from gradscope.analysis.attribution.moved import REQUEST, Points
 from gradscope.data import Input
 from gradscope.data.inputs import adapt_input, fitted
 from gradscope.data.log import Log, Place

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradscope.analysis.history import History, Row
-from gradscope.analysis.probe import Reading
+from gradscope.analysis.training.history import History, Row
+from gradscope.analysis.training.probe import Reading
 from gradscope.errors import GradscopeError
 
 _BUCKETS = 30

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from gradscope.analysis import describe
-from gradscope.analysis.queries import SameQueries, for_query, open_queries
+from gradscope.analysis.examples.queries import SameQueries, for_query, open_queries
+from gradscope.analysis.examples.scoring import Scoring, Top, with_checkpoints
+from gradscope.analysis.examples.snapshots import Memo
 from gradscope.analysis.samples import keep_samples
-from gradscope.analysis.scoring import Scoring, Top, with_checkpoints
-from gradscope.analysis.snapshots import Memo
 from gradscope.data import Batch
 from gradscope.engine.objectives import Loss
 from gradscope.errors import GradscopeError, check_count, listing

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradscope.analysis.moved import Mover, Points, by_row
+from gradscope.analysis.attribution.moved import Mover, Points, by_row
 
 SAMPLES = 50
 NOISE = 0.15

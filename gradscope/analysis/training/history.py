@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from gradscope.analysis import describe
-from gradscope.analysis.probe import Arrays, Probe, Reading
+from gradscope.analysis.training.probe import Arrays, Probe, Reading
 from gradscope.errors import listing
 from gradscope.store import Key, Writer
 

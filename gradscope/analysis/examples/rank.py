@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from gradscope.analysis.examples.scoring import Scoring, Top, with_checkpoints
 from gradscope.analysis.samples import keep_samples
-from gradscope.analysis.scoring import Scoring, Top, with_checkpoints
 from gradscope.data import Batch
 from gradscope.errors import GradscopeError, check_choice, check_count
 from gradscope.models.patterns import Patterns

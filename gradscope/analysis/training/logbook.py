@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.analysis.events import Events
-from gradscope.analysis.growing import GrowingFile
-from gradscope.analysis.history import History, Row
-from gradscope.analysis.probe import Probe
+from gradscope.analysis.training.events import Events
+from gradscope.analysis.training.growing import GrowingFile
+from gradscope.analysis.training.history import History, Row
+from gradscope.analysis.training.probe import Probe
 from gradscope.errors import GradscopeError
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
-from gradscope.analysis.predictions import Predictions
-from gradscope.analysis.snapshots import Snapshots
+from gradscope.analysis.examples.predictions import Predictions
+from gradscope.analysis.examples.snapshots import Snapshots
 from gradscope.engine.request import Form, Request
 from gradscope.errors import GradscopeError, listing
 from gradscope.models.loading import copy_model, open_model

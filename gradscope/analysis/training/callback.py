@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import keras
 
-from gradscope.analysis.history import History
-from gradscope.analysis.logbook import Logbook
-from gradscope.analysis.probe import Probe, probe_options
-from gradscope.analysis.stepping import own_random_state
+from gradscope.analysis.training.history import History
+from gradscope.analysis.training.logbook import Logbook
+from gradscope.analysis.training.probe import Probe, probe_options
+from gradscope.analysis.training.stepping import own_random_state
 from gradscope.engine.request import check_reduction
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import Keras2Callback

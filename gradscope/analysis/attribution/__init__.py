@@ -1,0 +1,1 @@
+"""What `input` and `intermediate` can make of a gradient, beyond storing it."""

@@ -1,0 +1,1 @@
+"""Which examples matter: `rank` and `influence`."""

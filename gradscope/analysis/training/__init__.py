@@ -1,0 +1,1 @@
+"""Gradients over time: the callback and `track`."""
