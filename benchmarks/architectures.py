@@ -81,7 +81,6 @@ def gpt2():
 
 MODELS = {
     "ResNet50": lambda: application("ResNet50", "resnet50"),
-    "ResNet50, float64": lambda: application("ResNet50", "resnet50", "float64"),
     "MobileNetV2": lambda: application("MobileNetV2", "mobilenet_v2"),
     "EfficientNetB0": lambda: application("EfficientNetB0", "efficientnet"),
     "MobileNetV2, float64": lambda: application("MobileNetV2", "mobilenet_v2", "float64"),

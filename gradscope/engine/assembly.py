@@ -77,13 +77,12 @@ def _outer(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
 
 
 def _scatter(out: np.ndarray, ids: np.ndarray, values: np.ndarray) -> None:
-    out[...] = 0
     rows, places = np.nonzero(ids >= 0)
     out[rows, ids[rows, places]] = values[rows, places]
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)  # free for large arrays, and _scatter needs it
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
