@@ -18,7 +18,7 @@ from gradscope.models import loading, runtime
 assert loading.is_model(sys.argv[1]) and "tensorflow" not in sys.modules
 tf = runtime.import_tensorflow(quiet=True)
 import keras
-import matplotlib  # hidden only while Keras is imported
+assert sys.modules.get("matplotlib", True)  # hidden only while Keras is imported
 
 loading.open_model(sys.argv[1], optimizer=True)
 tf.function(lambda x: x + 1, jit_compile=True)(tf.ones(2))

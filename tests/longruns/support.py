@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import time
@@ -60,10 +61,14 @@ def assert_same(result, expected, exact=True):
         np.testing.assert_equal(result.records, expected.records)
 
 
-def start(*arguments, **settings):
+def start(*arguments, preexec_fn=lambda: None, **settings):
+    def prepare():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
+        preexec_fn()
+
     command = [sys.executable, "-m", "gradscope", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, **pipes, **settings)
+    return subprocess.Popen(command, preexec_fn=prepare, **pipes, **settings)
 
 
 def wait_until(condition, process):
