@@ -61,10 +61,9 @@ def assert_same(result, expected, exact=True):
         np.testing.assert_equal(result.records, expected.records)
 
 
-def start(*arguments, preexec_fn=lambda: None, **settings):
+def start(*arguments, **settings):
     def prepare():
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
-        preexec_fn()
 
     command = [sys.executable, "-m", "gradscope", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
