@@ -16,7 +16,7 @@ import numpy as np
 import gradscope
 
 SAMPLE = Path(__file__).parents[1] / "sample_models" / "lenet5"
-WARM_EPOCHS = 2
+WARM_EPOCHS = 1
 
 
 class Timed(gradscope.GradientLogger):
@@ -38,10 +38,17 @@ class Timed(gradscope.GradientLogger):
 
 
 def epoch(model, x, y, batch_size, logger):
-    """The seconds that one epoch takes, and those of them inside the callback."""
-    before, start = logger.inside if logger else 0, time.perf_counter()
-    model.fit(x, y, batch_size=batch_size, verbose=0, callbacks=[logger] if logger else [])
-    return time.perf_counter() - start, logger.inside - before if logger else 0
+    """The seconds that one epoch takes, and those of them inside the callback.
+
+    It is the second epoch of a `fit`, because the first also holds the record made as `fit` begins.
+    """
+    marks = []
+    clock = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: marks.append((time.perf_counter(), logger.inside if logger else 0))
+    )
+    callbacks = [logger, clock] if logger else [clock]
+    model.fit(x, y, batch_size=batch_size, epochs=2, verbose=0, callbacks=callbacks)
+    return np.subtract(marks[1], marks[0])
 
 
 def main():
@@ -49,7 +56,7 @@ def main():
     parser.add_argument("--rows", type=int, default=5000)
     parser.add_argument("--probe", type=int, default=256)
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=5)
     given = parser.parse_args()
 
     with np.load(SAMPLE / "data.npz") as file:  # repeated to the size asked for
