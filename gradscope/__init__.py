@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gradscope.analysis.training.callback import GradientLogger
     from gradscope.analysis.training.track import track
     from gradscope.display.report import report
-    from gradscope.engine.scope import Scope
+    from gradscope.scope import Scope
     from gradscope.store import Result, open
 
 # Loaded on first use, because importing TensorFlow takes seconds.
@@ -30,7 +30,7 @@ _HOMES = {
     "influence": "analysis.examples.influence",
     "report": "display.report",
     "Result": "store",
-    "Scope": "engine.scope",
+    "Scope": "scope",
     "aggregate": "analysis.aggregate",
     "input_gradients": "analysis.inputs",
     "intermediate": "analysis.intermediate",

@@ -1,5 +1,7 @@
 """Independent answers: a plain tape on a batch of one, with no gradscope code."""
 
+import zlib
+
 import numpy as np
 import tensorflow as tf
 
@@ -75,3 +77,36 @@ def assert_all_close(got, want, tolerance=1e-4):
             assert_close(got[name], array, tolerance, floor=1e-2 * tolerance * largest)
         except AssertionError as error:
             raise AssertionError(f"{name} differs from the oracle") from error
+
+
+def at_layer(model, layer, x, y):
+    """Each row's gradient at the output of the layer's first call."""
+    kept, call, rows = [], layer.call, []
+
+    def keeping(*args, **kwargs):
+        kept.append(call(*args, **kwargs))
+        tape.watch(kept[-1])
+        return kept[-1]
+
+    vars(layer)["call"] = keeping
+    for row in range(count(x)):
+        kept.clear()
+        with tf.GradientTape() as tape:
+            loss = example_loss(model, *row_of((x, y), row))
+        rows.append(dense(tape.gradient(loss, kept[0]))[0])
+    del vars(layer)["call"]
+    return np.stack(rows)
+
+
+def sketch(gradients, size, seed=0):
+    """The count sketch of {name: (N, ...)} that result files hold, one entry at a time."""
+    total = np.zeros((len(next(iter(gradients.values()))), size))
+    for name, rows in gradients.items():
+        flat = rows.reshape(len(rows), -1)
+        random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        order = random.permutation(-(-flat.shape[1] // size) * size)
+        signs = random.integers(0, 2, len(order), dtype=np.int8) * 2 - 1
+        for place, entry in enumerate(order):
+            if entry < flat.shape[1]:
+                total[:, place % size] += signs[place] * flat[:, entry]
+    return total

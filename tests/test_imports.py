@@ -11,7 +11,10 @@ import pytest
 from tests.display import results
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "display", "analysis", "run", "engine", "models", "data", "store", "errors"]
+LAYERS = [
+    *("cli", "display", "analysis", "run", "scope", "symbolic", "binding", "engine"),
+    *("models", "data", "store", "spec", "errors"),
+]
 
 
 def imported(path):

@@ -8,10 +8,10 @@ from gradscope.analysis import describe
 from gradscope.data import Batch
 from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Form, Request, check_reduction
-from gradscope.models.patterns import Patterns
+from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.run.job import Job, Step
 from gradscope.run.loop import run
-from gradscope.run.reducers import Moments, Sum, Totals
+from gradscope.run.reducers import Moments, Sum, TableMoments, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer
 
@@ -39,27 +39,33 @@ class Aggregate(Job):
     def __init__(self, setup: Setup, weights: Patterns, reduction: str, stats: bool) -> None:
         super().__init__(setup)
         self.reduction, self.stats = reduction, stats
-        self.weights, self.left_out = self.engine.weights(weights, setup.options.include_frozen)
-        forms: list[Form] = ["sum", "spread"] if stats else ["sum"]
-        self.program = setup.program(Request(self.weights, frozenset(forms)))
+        self.weights, self.left_out = choose_weights(
+            self.engine.names, weights, setup.options.include_frozen
+        )
+        form: Form = "moments" if stats else "sum"
+        self.program = setup.program(Request(self.weights, frozenset([form])))
 
     def nbytes(self) -> int:
         return super().nbytes() + self.weight_bytes() * (1 + self.stats)
 
     def step(self, batch: Batch) -> Step:
         step, results = self.run(batch)
-        for (group, name), total in results.items():
-            if group == "sum" and self.stats:
-                count = np.asarray(float(len(batch)))
-                step.totals[name,] = Moments(count, total, results["spread", name])
-            elif group == "sum":
-                step.totals[name,] = Sum(total)
+        for name, total in results.sums.items():
+            step.totals[name,] = Sum(total)
+        for name, found in results.moments.items():
+            parts = found.count, found.total, found.deviations
+            step.totals[name,] = (
+                Moments(*parts) if found.ids is None else TableMoments(found.ids, *parts)
+            )
         return step
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         engine, rows = self.engine, len(self.setup.data)
         penalty = engine.penalty(self.weights, engine.feed(self.setup.first()))
-        gradients = self._reduced(totals, penalty)
+        for key, reducer in totals.items():
+            if isinstance(reducer, TableMoments):
+                totals[key] = reducer.over(rows, engine.names.weights[key[0]].shape)
+        gradients, methods = self._reduced(totals, penalty), self.program.methods
         for name, gradient in gradients.items():
             attributes: dict[str, Any] = {}
             if (name,) not in totals:
@@ -67,28 +73,27 @@ class Aggregate(Job):
             elif self.stats:
                 moments = totals[name,]
                 with np.errstate(all="ignore"):
-                    noise = np.sqrt(moments.spread.sum() / rows)
+                    noise = np.sqrt(moments.deviations.sum() / rows)
                     attributes["snr"] = float(np.linalg.norm(moments.total / rows) / noise)
-                attributes["method"] = self.program.methods["weight", name]
+                attributes["method"] = methods[name]
                 describe.put_weight(
-                    writer, engine, ("variance", name), moments.spread / rows, note=None
+                    writer, engine, ("variance", name), moments.deviations / rows, note=None
                 )
             describe.put_weight(writer, engine, ("aggregate", name), gradient, **attributes)
         for name, gradient in penalty.items():
             describe.put_weight(writer, engine, ("penalty", name), gradient, note=None)
-        reasons = self.left_out | describe.weight_reasons(self.program)
+        reasons = self.left_out | self.program.plan.remarks.no_gradient
         reasons = {name: reason for name, reason in reasons.items() if name not in gradients}
         describe.list_missing_weights(writer, engine, "aggregate", reasons)
         if self.reduction != "batch":
-            describe.note_slow_path(writer, self.program)
+            describe.note_method(writer, self.setup, self.program)
         self._compare_with_batch(writer)
 
     def _reduced(self, totals: Totals, penalty: dict[str, Any]) -> dict[str, Any]:
         rows = len(self.setup.data)
         if self.reduction == "batch":
             feed = self.engine.feed(self.setup.first(rows))
-            results = self.engine.as_one_batch(self.weights, feed)
-            return {key[1]: value for key, value in results.items() if key[0] == "aggregate"}
+            return self.engine.as_one_batch(self.weights, feed).gradients
         gradients = {}
         for name in self.weights:
             parts = [np.asarray(penalty[name])] if name in penalty else []
@@ -101,16 +106,16 @@ class Aggregate(Job):
 
     def _compare_with_batch(self, writer: Writer) -> None:
         """Warn where Keras's loss for a batch is not the mean of its rows' losses."""
-        engine, survey = self.engine, self.engine.survey
-        batch = self.setup.first(max(2, min(_COMPARED_ROWS, self.program.batch_size)))
+        engine, structure = self.engine, self.engine.structure
+        batch = self.setup.first(min(_COMPARED_ROWS, max(2, self.program.batch_size), self.most_rows))
         if len(batch) < 2 or not isinstance(engine.objective, Loss):
             return
-        mean = self.run(batch)[0].rows["examples", "loss"].mean(dtype=np.float64)
-        together = float(
-            engine.as_one_batch((), engine.feed(batch), penalty=False)["batch", "loss"]
-        )
-        random = survey.seeded or survey.unseeded
-        tolerance = 0.5 if random else 1e-2 if survey.precision == 2 else 1e-4
+        mean = self.step_within_memory(batch).rows["examples", "loss"].mean(dtype=np.float64)
+        together = np.asarray(
+            engine.as_one_batch((), engine.feed(batch), penalty=False).loss
+        ).item()
+        random = structure.seeded or structure.unseeded
+        tolerance = 0.5 if random else 1e-2 if structure.precision == 2 else 1e-4
         if abs(together - mean) > tolerance * max(abs(together), abs(mean)) + 1e-6:
             writer.warn(
                 f"--reduction mean and batch differ for this model: on the first {len(batch)} rows "

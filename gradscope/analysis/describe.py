@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from gradscope.analysis.mixing import rows_mix
 from gradscope.engine.engine import Engine
 from gradscope.engine.program import Program
 from gradscope.errors import listing
 from gradscope.run.reducers import Size
+from gradscope.run.setup import Setup
 from gradscope.store import Key, Writer
 
 _ZERO = (
@@ -53,12 +55,8 @@ def list_missing_weights(
             writer.missing((group, name), reasons[name], weight.shape)
 
 
-def weight_reasons(program: Program) -> dict[str, str]:
-    return {key[1]: reason for key, reason in program.row.missing.items() if key[0] == "weight"}
-
-
 def put_weight(writer: Writer, engine: Engine, key: Key, values: Any, **attributes: Any) -> None:
-    values = np.asarray(values, engine.subject.dtype.name)
+    values = np.asarray(values, engine.network.dtype.name)
     writer.put(key, values)
     writer.describe(
         key, **weight_attributes(engine, key[1]) | whole_attributes(values) | attributes
@@ -67,18 +65,34 @@ def put_weight(writer: Writer, engine: Engine, key: Key, values: Any, **attribut
 
 def describe_rows(writer: Writer, program: Program, sizes: dict[Key, Size]) -> None:
     """Describe tensors taken at layers or inputs, and list those that have no gradient."""
-    row = program.row
+    remarks, sites = program.plan.remarks, program.plan.row.outputs.sites
+    shapes: dict[Key, tuple[int, ...]] = {
+        (place.kind, place.label): tuple(g.shape[1:]) for place, g in sites.items()
+    }
+    shapes |= {("activation", place.name): tuple(g.shape[1:]) for place, g in sites.items()}
+    notes: dict[Key, str] = {
+        (place.kind, place.label): note for place, note in remarks.notes.items()
+    }
     for key, size in sizes.items():
-        attributes = size_attributes(size, row.notes.get(key))
-        writer.describe(key, source_shape=row.shapes.get(key), **attributes)
-    for key, reason in row.missing.items():
-        writer.missing(key, reason)
-    note_slow_path(writer, program)
+        attributes = size_attributes(size, notes.get(key))
+        writer.describe(key, source_shape=shapes.get(key), **attributes)
+    for place, reason in remarks.missing.items():
+        writer.missing((place.kind, place.label), reason)
 
 
-def note_slow_path(writer: Writer, program: Program) -> None:
-    if program.rows_mix:
+def note_method(writer: Writer, setup: Setup, program: Program) -> None:
+    """Say why a slower method ran, and whether a batch would have given other numbers."""
+    if program.why_loop:
+        writer.note(f"Computed in a loop over rows, which is slower: {program.why_loop}.")
+    elif program.request.forms != {"sum"}:
+        for cause in dict.fromkeys(program.slow.values()):
+            names = [name for name, why in program.slow.items() if why == cause]
+            writer.note(
+                f"Formed in full for each row (vectorized), which is slower: {listing(names, 3)}. "
+                f"{'For each, ' + cause if len(names) > 1 else cause[0].upper() + cause[1:]}."
+            )
+    if rows_mix(setup):
         writer.warn(
-            "A row's result depends on the other rows in its batch, so some layer mixes rows. "
+            "A row's output depends on the other rows in its batch, so some layer mixes rows. "
             "Each row was computed alone, as a batch of one."
         )

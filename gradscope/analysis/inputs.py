@@ -13,6 +13,7 @@ from gradscope.analysis.attribution import integrated, smoothgrad
 from gradscope.analysis.attribution.baseline import starting_points
 from gradscope.analysis.attribution.moved import REQUEST, Mover, Points
 from gradscope.data import Batch
+from gradscope.engine.request import Place, Results
 from gradscope.errors import GradscopeError, check_choice, check_count, listing
 from gradscope.run.job import Step
 from gradscope.run.loop import run
@@ -64,20 +65,17 @@ class Inputs(AtSites):
     def __init__(self, setup: Setup, method: str) -> None:
         super().__init__(setup)
         self.program = setup.program(REQUEST)
-        several = len(self.engine.objective.layers) > 1  # then a gradient is named input@layer
-        self.sites = {
-            key[1]: key[1].rpartition("@")[0] if several else key[1]
-            for key in self.program.row.shapes
-            if key[0] == "input"
+        self.sites = {place.label: place.name for place in self.program.plan.row.outputs.sites}
+        structure = self.engine.structure
+        self.embedded = {
+            site for port in structure.inputs for site in structure.stand_ins(port.name)
         }
-        survey = self.engine.survey
-        self.embedded = {site for port in survey.inputs for site in survey.stand_ins(port.name)}
 
     def attribute(self, mover: Mover, gradients: Points, step: Step) -> Points:
         return gradients
 
-    def tensors(self, batch: Batch, step: Step, results: Arrays) -> Arrays:
-        gradients = {name: results["input", name] for name in self.sites}
+    def tensors(self, batch: Batch, step: Step, results: Results) -> Arrays:
+        gradients = {place.label: gradient for place, gradient in results.sites.items()}
         stored: Arrays = {}
         for name, values in self.attribute(self.mover(batch, results), gradients, step).items():
             stored["input", name] = values
@@ -86,9 +84,9 @@ class Inputs(AtSites):
                 stored["tokens", name] = scores
         return stored
 
-    def mover(self, batch: Batch, results: Arrays) -> Mover:
-        points = {site: results["point", site] for site in self.sites.values()}
-        return Mover(self.engine, batch, points, results.get(("classes",)), self.batch_size)
+    def mover(self, batch: Batch, results: Results) -> Mover:
+        points = {site: results.values[Place("input", site)] for site in self.sites.values()}
+        return Mover(self.engine, batch, points, results.classes, self.batch_size)
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         super().finish(writer, totals)
@@ -115,15 +113,14 @@ class Moving(Inputs):
     def __init__(self, setup: Setup, method: str) -> None:
         super().__init__(setup, method)
         if not self.sites:
-            reasons = (f"'{key[1]}': {why}" for key, why in self.program.row.missing.items())
+            missing = self.program.plan.remarks.missing
+            reasons = (f"'{place.label}': {why}" for place, why in missing.items())
             raise GradscopeError(
                 f"no input has a gradient, so there is nothing to attribute ({listing(reasons)}).\n"
                 "For the gradient at a layer's output, use: gradscope intermediate"
             )
-        # Moved rows need a program of their own, which the engine verifies on its first rows.
         batch = setup.first(_TRIAL_ROWS)
         self.trial = self.mover(batch, self.run(batch)[1])
-        self.trial.at(np.arange(len(batch)), self.trial.points)
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         super().finish(writer, totals)

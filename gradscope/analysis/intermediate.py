@@ -6,7 +6,7 @@ from gradscope.analysis.at_sites import Arrays, AtSites
 from gradscope.analysis.attribution.gradcam import channels_first, class_map, last_feature_map
 from gradscope.data import Batch
 from gradscope.engine.objectives import Loss
-from gradscope.engine.request import Request
+from gradscope.engine.request import Request, Results
 from gradscope.errors import GradscopeError, listing
 from gradscope.models.patterns import Patterns, choose_layers
 from gradscope.run.job import Step
@@ -41,13 +41,14 @@ def intermediate(
 class Intermediate(AtSites):
     command = "intermediate"
     cheaper = "Choose fewer layers with --layer, or fewer rows with --slice or --sample."
+    stores_classes = False
 
     def __init__(
         self, setup: Setup, layer: Patterns, pre_activation: bool, activations: bool
     ) -> None:
         super().__init__(setup)
         layers = tuple(choose_layers(self.engine.names, layer))
-        request = Request(layers=layers, pre_activation=pre_activation, activations=activations)
+        request = Request(layers=layers, pre_activation=pre_activation, values=activations)
         self.program = setup.program(request)
 
 
@@ -59,45 +60,45 @@ class GradCam(AtSites):
     ) -> None:
         super().__init__(setup)
         names = self.engine.names
-        layers = choose_layers(names, layer) if layer else [last_feature_map(self.engine.survey)]
+        layers = choose_layers(names, layer) if layer else [last_feature_map(self.engine.structure)]
         self.program = setup.program(
-            Request(
-                layers=tuple(layers), pre_activation=pre_activation, activations=True, points=True
-            )
+            Request(layers=tuple(layers), pre_activation=pre_activation, values=True)
         )
         self._stored = ("intermediate", "activation") if activations else ("intermediate",)
         self._chosen_for_user = not layer
         # A loss falls as the evidence for the label grows.
         self._sign = -1 if isinstance(self.engine.objective, Loss) else 1
         self._mapped = {
-            key[1]: channels_first(names, key[1])
-            for key, shape in self.program.row.shapes.items()
-            if key[0] == "intermediate" and len(shape) > 1
+            place: channels_first(names, place.name)
+            for place, gradient in self.program.plan.row.outputs.sites.items()
+            if gradient.shape.rank > 2
         }
         if not self._mapped:
-            reasons = list(self.program.row.missing.values())
+            reasons = list(self.program.plan.remarks.missing.values())
             why = f"no gradient ({reasons[0]})" if reasons else "no positions to draw a map over"
             raise GradscopeError(
                 f"--gradcam needs a feature map, but {listing(layers)} has {why}.\n"
                 "Choose a layer before the pooling or flattening with --layer."
             )
 
-    def tensors(self, batch: Batch, step: Step, results: Arrays) -> Arrays:
-        stored = {key: values for key, values in results.items() if key[0] in self._stored}
-        for name, first in self._mapped.items():
-            gradient = self._sign * results["intermediate", name]
-            stored["gradcam", name] = class_map(results["activation", name], gradient, first)
+    def tensors(self, batch: Batch, step: Step, results: Results) -> Arrays:
+        found = super().tensors(batch, step, results)
+        stored = {key: values for key, values in found.items() if key[0] in self._stored}
+        for place, first in self._mapped.items():
+            activation, gradient = results.values[place._replace(of="")], results.sites[place]
+            stored["gradcam", place.label] = class_map(activation, self._sign * gradient, first)
         return stored
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         super().finish(writer, totals)
         self.keep_first_rows(writer)
-        where = listing(self._mapped) + (" (the last feature map)" if self._chosen_for_user else "")
+        names = [place.label for place in self._mapped]
+        where = listing(names) + (" (the last feature map)" if self._chosen_for_user else "")
         what = f"raise the objective, {self.engine.objective.description}"
         if self._sign < 0:
             what = "lower the loss: the evidence for the label"
         writer.note(f"Grad-CAM at {where} marks, from 0 to 1, the places that {what}.")
-        for name in self._mapped:
+        for name in names:
             if blank := int(totals["gradcam", name].zero_rows):
                 writer.note(
                     f"{blank:,} of the maps at {name} {'is' if blank == 1 else 'are'} all zero: "

@@ -6,9 +6,9 @@ import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.data import Batch
-from gradscope.engine.request import Request
+from gradscope.engine.request import Request, Results
 from gradscope.errors import check_choice, check_count
-from gradscope.models.patterns import Patterns
+from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.run.job import Job, Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Size, Totals
@@ -42,37 +42,53 @@ class PerExample(Job):
 
     def __init__(self, setup: Setup, weights: Patterns, store: Any, project: int | None) -> None:
         super().__init__(setup)
-        self.weights, self.left_out = self.engine.weights(weights, setup.options.include_frozen)
+        self.weights, self.left_out = choose_weights(
+            self.engine.names, weights, setup.options.include_frozen
+        )
         self.group = "norms" if store == "norms" else "per_example"
         self.program = setup.program(Request(self.weights, frozenset([store, "norms"]), project))
-        self._stored: list[Key] = list(self.run(setup.first())[1])
 
     def step(self, batch: Batch) -> Step:
         step, results = self.run(batch)
         total = np.zeros(len(batch))
-        for key, norms in results.items():
-            if key[0] == "norms":
-                squares = np.square(norms, dtype=np.float64)
-                step.totals[key[1:]] = Size.of(squares, batch.index)
-                total += squares
+        for name, norms in results.norms.items():
+            squares = np.square(norms, dtype=np.float64)
+            step.totals[name,] = Size.of(squares, batch.index)
+            total += squares
         step.rows["examples", "grad_norm"] = np.sqrt(total).astype(self.dtype)
-        step.rows |= results
+        step.rows |= _paths(results, self.weights)
         return step
 
     def finish(self, writer: Writer, totals: Totals) -> None:
-        engine = self.engine
-        for key in self._stored:
-            if key != ("projected",):
+        engine, methods = self.engine, self.program.methods
+        for key in self.first_step.rows:
+            if key[0] in ("per_example", "compact", "norms"):
                 name = key[1]
                 writer.describe(
                     key[:2],
-                    method=self.program.methods["weight", name],
+                    method=methods[name],
                     **describe.weight_attributes(engine, name),
                     **describe.size_attributes(totals[name,]),
                 )
         for name, gradient in engine.penalty(self.weights, engine.feed(self.setup.first())).items():
             describe.put_weight(writer, engine, ("penalty", name), gradient, note=None)
             writer.note("The weight penalty belongs to no example: its gradient is under penalty/.")
-        reasons = self.left_out | describe.weight_reasons(self.program)
+        reasons = self.left_out | self.program.plan.remarks.no_gradient
         describe.list_missing_weights(writer, engine, self.group, reasons)
-        describe.note_slow_path(writer, self.program)
+        describe.note_method(writer, self.setup, self.program)
+
+
+def _paths(results: Results, weights: tuple[str, ...]) -> dict[Key, np.ndarray]:
+    found: dict[Key, np.ndarray] = {}
+    for name in weights:
+        if name in results.factors:
+            for part, values in vars(results.factors[name]).items():
+                if isinstance(values, np.ndarray):
+                    found["compact", name, part] = values
+        if name in results.per_example:
+            found["per_example", name] = results.per_example[name]
+        if name in results.norms:
+            found["norms", name] = results.norms[name]
+    if results.projected is not None:
+        found["projected",] = results.projected
+    return found

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.analysis.describe import weight_reasons
 from gradscope.engine.objectives import NoLoss
 from gradscope.engine.request import Request
-from gradscope.models.patterns import Patterns
+from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.run.options import Options
 from gradscope.run.setup import Setup
 from gradscope.store import Result
@@ -27,7 +26,7 @@ def shapes(model: Any, data: Any = None, *, weights: Patterns = None, **options:
     with setup, setup.writer("shapes", {"weights": weights}) as writer:
         entries = _entries(setup, weights, real=data is not None)
         found = [entry["shape"] for entry in entries if entry["kind"] != "none"]
-        per_row = len(setup.data) * setup.engine.subject.dtype.size
+        per_row = len(setup.data) * setup.engine.network.dtype.size
         sizes = {
             "rows": len(setup.data),
             "full_bytes": per_row * sum(map(math.prod, found)),
@@ -44,20 +43,20 @@ def shapes(model: Any, data: Any = None, *, weights: Patterns = None, **options:
 
 def _entries(setup: Setup, patterns: Patterns, real: bool) -> list[dict[str, Any]]:
     engine = setup.engine
-    chosen, reasons = engine.weights(patterns, setup.options.include_frozen)
+    chosen, reasons = choose_weights(engine.names, patterns, setup.options.include_frozen)
     program = engine.program(Request(chosen, frozenset(["sum"])), engine.feed(setup.first()))
-    reasons |= weight_reasons(program)
+    reasons |= program.plan.remarks.no_gradient
     batch = setup.first(setup.options.batch_size or program.batch_size)
     results = engine.as_one_batch(chosen, engine.feed(batch))
 
     entries = []
     for name, weight in engine.names.weights.items():
         entry: dict[str, Any] = {"name": name, "kind": "dense", "shape": list(weight.shape)}
-        if ("indices", name) in results:
-            indices = np.asarray(results["indices", name])
+        if name in results.indices:
+            indices = np.asarray(results.indices[name])
             entry |= _slices(weight.shape, indices, len(batch), real)
-        elif ("aggregate", name) in results:
-            if name in program.row.sparse:
+        elif name in results.gradients:
+            if name in program.plan.remarks.sparse:
                 entry["explanation"] = [
                     "The lookup alone would give IndexedSlices; its regulariser makes it dense."
                 ]

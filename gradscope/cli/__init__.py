@@ -8,7 +8,7 @@ from gradscope.cli.influence import influence
 from gradscope.cli.inputs import input_gradients
 from gradscope.cli.intermediate import intermediate
 from gradscope.cli.per_example import per_example
-from gradscope.cli.program import Program
+from gradscope.cli.program import CommandGroup
 from gradscope.cli.rank import rank
 from gradscope.cli.report import report
 from gradscope.cli.shapes import shapes
@@ -33,7 +33,7 @@ COMMANDS = [
 
 @click.group(
     "gradscope",
-    cls=Program,
+    cls=CommandGroup,
     commands=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done; 1 doctor found an error; 2 the call, the files or the disk are at "

@@ -19,7 +19,7 @@ FAULT, INTERRUPTED = 2, 130
 _ASCII = {"×": "x", "…": "~", "█": "#", "▏": "|", "─": "-"}
 
 
-class Program(click.Group):
+class CommandGroup(click.Group):
     _interrupted = False
 
     def list_commands(self, ctx: click.Context) -> list[str]:

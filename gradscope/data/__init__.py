@@ -5,8 +5,8 @@ from gradscope.data.batches import Data, check_batch
 from gradscope.data.formats import is_data
 from gradscope.data.options import DataOptions
 from gradscope.data.source import Source, open_source
-from gradscope.data.spec import Batch, Input, LossKind, Output, Signature
 from gradscope.data.synthetic import synthetic
+from gradscope.spec import Batch, Input, LossKind, Output, Signature
 
 __all__ = [
     "Batch",

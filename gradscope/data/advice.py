@@ -4,7 +4,7 @@ import numpy as np
 
 from gradscope.data.arrays import is_float, is_text
 from gradscope.data.log import Place
-from gradscope.data.spec import Input, Output
+from gradscope.spec import Input, Output
 
 
 def pixel_warning(spec: Input, values: np.ndarray) -> str | None:

@@ -20,8 +20,8 @@ from gradscope.data.limits import MIB
 from gradscope.data.live import to_selection
 from gradscope.data.log import Log, Place
 from gradscope.data.matching import count_rows, match
-from gradscope.data.spec import Batch, Input, Output, Signature
 from gradscope.errors import GradscopeError
+from gradscope.spec import Batch, Input, Output, Signature
 
 # Labels, weights and ids up to this size are checked before the run starts.
 CHECKED_BYTES = 256 * MIB
@@ -41,7 +41,7 @@ def reading(name: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Feed:
+class Adapter:
     """A field, with the function that adapts its rows to one input or output."""
 
     field: Field
@@ -58,32 +58,35 @@ class Feed:
         return self.check(rows, self.field.array.take(rows), log, scan)
 
 
-def input_feeds(
+def input_adapters(
     fields: Sequence[Field], inputs: Sequence[Input], scale: float | None
-) -> list[Feed]:
-    feeds = []
+) -> list[Adapter]:
+    adapters = []
     for field, spec in zip(fields, inputs, strict=True):
         scaled = scale is not None and takes_scale(spec, field.array.dtype, len(inputs) == 1)
-        feeds.append(Feed(field, partial(adapt_input, spec=spec, scale=scale if scaled else None)))
-    return feeds
+        adapters.append(
+            Adapter(field, partial(adapt_input, spec=spec, scale=scale if scaled else None))
+        )
+    return adapters
 
 
-def _output_feeds(
+def _output_adapters(
     fields: Sequence[Field | None], signature: Signature, adapt: Callable[..., np.ndarray]
-) -> list[Feed | None]:
+) -> list[Adapter | None]:
     double = any(spec.dtype == "float64" for spec in signature.inputs)
     real = np.dtype(np.float64 if double else np.float32)
     return [
-        Feed(field, partial(adapt, spec=spec, real=real)) if field else None
+        Adapter(field, partial(adapt, spec=spec, real=real)) if field else None
         for field, spec in zip(fields, signature.outputs, strict=True)
     ]
 
 
 def _batch(
-    rows: np.ndarray, roles: Sequence[Sequence[Feed | None]], log: Log, scan: bool = True
+    rows: np.ndarray, roles: Sequence[Sequence[Adapter | None]], log: Log, scan: bool = True
 ) -> Batch:
     x, y, weights = (
-        tuple(feed.read(rows, log, scan) if feed else None for feed in feeds) for feeds in roles
+        tuple(adapter.read(rows, log, scan) if adapter else None for adapter in adapters)
+        for adapters in roles
     )
     return Batch(rows, x, y, weights)
 
@@ -94,9 +97,9 @@ def check_batch(signature: Signature, x: Any, y: Any = None, sample_weight: Any 
     rows = np.arange(count_rows([field for field in (*inputs, *labels, *weights) if field]))
     refuse_broadcast(signature, inputs, labels)
     roles = (
-        input_feeds(inputs, signature.inputs, None),
-        _output_feeds(labels, signature, adapt_labels),
-        _output_feeds(weights, signature, adapt_weights),
+        input_adapters(inputs, signature.inputs, None),
+        _output_adapters(labels, signature, adapt_labels),
+        _output_adapters(weights, signature, adapt_weights),
     )
     return _batch(rows, roles, Log(), scan=False)
 
@@ -127,9 +130,9 @@ class Data:
         self.class_names = next((field.classes for field in y if field and field.classes), None)
         self.notes, self.warnings, self.close = log.notes, log.warnings, close
         self.log, self._scale, self._live = log, scale, live
-        self._x = input_feeds(x, signature.inputs, scale)
-        self._y = _output_feeds(y, signature, adapt_labels)
-        self._weights = _output_feeds(weights, signature, adapt_weights)
+        self._x = input_adapters(x, signature.inputs, scale)
+        self._y = _output_adapters(y, signature, adapt_labels)
+        self._weights = _output_adapters(weights, signature, adapt_weights)
         self._check_inputs(signature.inputs)
         self._check_outputs(signature.outputs)
 
@@ -153,8 +156,8 @@ class Data:
                 if path.is_file():  # a folder's time changes when a result is written into it
                     status = path.stat()
                     digest.update(f"{status.st_size} {status.st_mtime_ns};".encode())
-            for feed in filter(None, (*self._x, *self._y, *self._weights)):
-                array = feed.field.array
+            for adapter in filter(None, (*self._x, *self._y, *self._weights)):
+                array = adapter.field.array
                 digest.update(f"{array.shape} {array.dtype};".encode())
                 # Live data has no time to go by, so all of it counts.
                 for _, values in array.blocks(self.index if self._live else self.index[:16]):
@@ -162,30 +165,30 @@ class Data:
                     digest.update(repr(values.tolist()).encode() if text else values.tobytes())
         return digest.hexdigest()
 
-    def _check_all(self, feed: Feed) -> None:
-        array = feed.field.array
+    def _check_all(self, adapter: Adapter) -> None:
+        array = adapter.field.array
         cheap = len(self) * array.row_bytes <= CHECKED_BYTES
         for rows, values in array.blocks(self.index if cheap else self.index[:1]):
-            feed.check(rows, values, self.log, scan=True)
+            adapter.check(rows, values, self.log, scan=True)
 
     def _check_inputs(self, inputs: Sequence[Input]) -> None:
-        for feed, spec in zip(self._x, inputs, strict=True):
-            array = feed.field.array
+        for adapter, spec in zip(self._x, inputs, strict=True):
+            array = adapter.field.array
             count = min(32, math.ceil(BLOCK_BYTES / max(1, array.row_bytes)))
-            self.log.warn(pixel_warning(spec, feed.read(self.index[:count], self.log)))
+            self.log.warn(pixel_warning(spec, adapter.read(self.index[:count], self.log)))
             if spec.vocabulary is not None or len(self) * array.row_bytes <= MIB:
-                self._check_all(feed)
+                self._check_all(adapter)
             if getattr(array, "fortran", False):
-                self.log.note(f"{feed.field.label}: stored in Fortran order, read by rows")
+                self.log.note(f"{adapter.field.label}: stored in Fortran order, read by rows")
         if self._scale is not None and not any(
-            takes_scale(spec, feed.field.array.dtype, len(inputs) == 1)
-            for feed, spec in zip(self._x, inputs, strict=True)
+            takes_scale(spec, adapter.field.array.dtype, len(inputs) == 1)
+            for adapter, spec in zip(self._x, inputs, strict=True)
         ):
             self.log.warn("--scale is not applied: the model's inputs are ids or text.")
 
     def _check_outputs(self, outputs: Sequence[Output]) -> None:
         for present in filter(None, (*self._y, *self._weights)):
             self._check_all(present)
-        for feed, spec in zip(self._y, outputs, strict=True):
-            if feed:
+        for adapter, spec in zip(self._y, outputs, strict=True):
+            if adapter:
                 self.log.warn(logits_warning(spec))

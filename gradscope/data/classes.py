@@ -8,8 +8,8 @@ from gradscope.data import limits
 from gradscope.data.arrays import Array, Field, as_text, is_text
 from gradscope.data.inputs import fitted, require_whole
 from gradscope.data.log import Log, Place
-from gradscope.data.spec import Output
 from gradscope.errors import GradscopeError, listing
+from gradscope.spec import Output
 
 
 class Numbered(Array):

@@ -12,8 +12,8 @@ from gradscope.data.arrays import Array, Field, Group
 from gradscope.data.contents import Contents, Inputs
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection, named
-from gradscope.data.spec import Input, Output
 from gradscope.errors import GradscopeError, listing
+from gradscope.spec import Input, Output
 
 INDEX = re.compile(r"|unnamed: \d+(\.\d+)?|index", re.IGNORECASE)
 Choice = dict[str, list[int]]  # the columns for each name; "" when the user gave none

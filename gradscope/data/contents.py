@@ -14,8 +14,8 @@ from gradscope.data.log import Log
 from gradscope.data.matching import Selection, named
 from gradscope.data.npyfile import open_npy
 from gradscope.data.options import DataOptions
-from gradscope.data.spec import Input, Output
 from gradscope.errors import GradscopeError, listing
+from gradscope.spec import Input, Output
 
 T = TypeVar("T")
 # The model's inputs, or None when it declares none.

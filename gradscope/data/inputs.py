@@ -4,8 +4,8 @@ import numpy as np
 
 from gradscope.data.arrays import is_float, is_text
 from gradscope.data.log import Place
-from gradscope.data.spec import Input
 from gradscope.errors import GradscopeError
+from gradscope.spec import Input
 
 Shape = tuple[int | None, ...]
 

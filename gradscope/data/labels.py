@@ -15,8 +15,8 @@ from gradscope.data.inputs import (
     reshaped,
 )
 from gradscope.data.log import Place
-from gradscope.data.spec import Output, Signature
 from gradscope.errors import GradscopeError
+from gradscope.spec import Output, Signature
 
 INT32 = np.dtype(np.int32)
 # Soft labels that were rounded, or kept in half precision, miss by about this much.

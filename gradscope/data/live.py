@@ -12,8 +12,8 @@ from gradscope.data.contents import NOT_INPUTS, Contents, Inputs
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.options import DataOptions
-from gradscope.data.spec import Output
 from gradscope.errors import GradscopeError
+from gradscope.spec import Output
 
 ROLES = ("x", "y", "sample_weight")
 

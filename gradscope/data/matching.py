@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from gradscope.data import limits
 from gradscope.data.arrays import Field, Group
-from gradscope.data.spec import Input, Output, Signature
 from gradscope.errors import GradscopeError, listing
+from gradscope.spec import Input, Output, Signature
 
 T = TypeVar("T")
 

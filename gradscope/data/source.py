@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.data.batches import Data, input_feeds, reading
+from gradscope.data.batches import Data, input_adapters, reading
 from gradscope.data.contents import Contents
 from gradscope.data.formats import open_file
 from gradscope.data.frames import Frame, is_frame
@@ -15,8 +15,8 @@ from gradscope.data.live import open_live
 from gradscope.data.log import Log
 from gradscope.data.matching import count_rows, match, match_inputs, members
 from gradscope.data.options import DataOptions, check_options, choose_rows, parse_scale, parse_slice
-from gradscope.data.spec import Input, Signature
 from gradscope.data.streams import Stream, is_stream
+from gradscope.spec import Input, Signature
 
 
 class Source:
@@ -38,7 +38,7 @@ class Source:
             first = range(total)[parse_slice(self._options.slice)][:2]
             rows = np.array(first or range(1))  # bind refuses an empty slice
             specs = inputs or [Input("input")] * len(fields)
-            arrays = [feed.read(rows, log) for feed in input_feeds(fields, specs, self._scale)]
+            arrays = [feed.read(rows, log) for feed in input_adapters(fields, specs, self._scale)]
         if inputs is not None:
             return tuple(arrays)
         if isinstance(group, dict):

@@ -20,8 +20,8 @@ from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.npyfile import FileBytes, RawArray
 from gradscope.data.options import DataOptions, rows_needed
-from gradscope.data.spec import Output
 from gradscope.errors import GradscopeError
+from gradscope.spec import Output
 
 INFINITE = -1  # tf.data's cardinality; -2 is unknown
 BOUND = "Say how many rows to read, as in slice='0:1000'."

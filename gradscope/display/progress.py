@@ -42,6 +42,10 @@ class Progress:
             self.said.add(text)
             self._say(text)
 
+    def stage(self, name: str) -> None:
+        if not self._rows:
+            self._bar.update(self._task, description=name, refresh=True)
+
     def start(self, rows: int, nbytes: int | None, done: int = 0) -> None:
         size = "" if nbytes is None else f"; the result will take about {size_text(nbytes)}"
         resumed = f"; resuming after {done:,}" if done else ""

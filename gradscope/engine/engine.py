@@ -1,120 +1,87 @@
 """The engine: a model, an objective and rows of one shape, with a program for each request."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from gradscope.data import Batch, Input, Signature, Source, synthetic
 from gradscope.engine import whole
 from gradscope.engine.failures import explained
-from gradscope.engine.graphs import Tensors, Traced, take
-from gradscope.engine.objectives import Loss, NoLoss, make_objective
+from gradscope.engine.graphs import Traced, map_tensors, rows_of
+from gradscope.engine.objectives import Loss, make_objective
+from gradscope.engine.plan import Plan, make_plan
 from gradscope.engine.program import Program
-from gradscope.engine.reasons import FROZEN
-from gradscope.engine.request import Request
-from gradscope.engine.subject import Settings, Subject
-from gradscope.engine.survey import Survey
-from gradscope.errors import GradscopeError
-from gradscope.models import ports
+from gradscope.engine.request import Request, Results
+from gradscope.engine.structure import Structure
 from gradscope.models.dialect import is_a
-from gradscope.models.loading import Opened
-from gradscope.models.patterns import Patterns, choose_weights
-from gradscope.store import Key
+from gradscope.models.forward import Feed
+from gradscope.models.network import Example, Network, Settings
+from gradscope.spec import Batch
 
 
 class Engine:
     """Reads the model's variables at every call, so it follows training without tracing again."""
 
-    def __init__(self, model: Any, example: Any, settings: Settings) -> None:
-        self.subject = Subject(model, example, settings)
-        self.names = self.subject.names
-        self.survey = Survey(self.subject)
-        self.objective = make_objective(self.survey)
+    def __init__(self, model: keras.Model, example: Example, settings: Settings) -> None:
+        self.network = Network(model, example, settings)
+        self.names = self.network.names
+        self.structure = Structure(self.network)
+        self.objective = make_objective(self.structure)
         self.signature = self.objective.signature()
-        self._programs: dict[Any, Program] = {}
-        self._batches: dict[Any, Traced] = {}
-        self._penalties: dict[Any, Traced | None] = {}
+        self._plans: dict[Hashable, Plan] = {}
+        self._programs: dict[Hashable, Program] = {}
+        self._wholes: dict[Hashable, Traced[Feed, whole.Whole]] = {}
 
-    def weights(
-        self, patterns: Patterns, include_frozen: bool
-    ) -> tuple[tuple[str, ...], dict[str, str]]:
-        """The weights to differentiate, and the reason for each other one that matches."""
-        chosen, left_out = [], {}
-        for weight in choose_weights(self.names, patterns, include_frozen):
-            if not weight.variable.dtype.is_floating:
-                left_out[weight.name] = f"it holds {weight.variable.dtype.name} values"
-            elif weight.trainable or (include_frozen and not weight.is_state):
-                chosen.append(weight.name)
-            else:
-                left_out[weight.name] = "a statistic, never trained" if weight.is_state else FROZEN
-        if not chosen:
-            raise GradscopeError(
-                "none of the chosen weights is trainable.\nAdd --include-frozen for frozen ones."
-                if left_out
-                else "the model has no weights.\nFor its input's gradient, use: gradscope input"
-            )
-        return tuple(chosen), left_out
+    def feed(self, batch: Batch, points: Mapping[str, np.ndarray] | None = None) -> Feed:
+        """A batch as tensors. `points` replace inputs, or the embeddings that stand in for them."""
+        embedded, x = dict(points or {}), list(batch.x)
+        for number, port in enumerate(self.signature.inputs):
+            if port.name in embedded and not self.structure.stand_ins(port.name):
+                x[number] = _as_dtype(embedded.pop(port.name), x[number].dtype)
+        pairs = zip(batch.y, batch.sample_weight, strict=True)
+        weights = tuple(None if y is None else weight for y, weight in pairs)
+        index = batch.index.astype(np.int64, copy=False)
+        return map_tensors(tf.constant, Feed(index, tuple(x), batch.y, weights, embedded))
 
-    def feed(self, batch: Batch, changes: Mapping[Key, Any] | None = None) -> Tensors:
-        """A batch as tensors. `changes` holds ("point", input) and ("classes",) arrays."""
-        feed: Tensors = {("index",): batch.index.astype(np.int64, copy=False)}
-        for port, x in zip(self.signature.inputs, batch.x, strict=True):
-            feed["x", port.name] = x
-        for output, y, weight in zip(
-            self.signature.outputs, batch.y, batch.sample_weight, strict=True
-        ):
-            if y is not None:
-                feed["y", output.name] = y
-                if weight is not None:
-                    feed["w", output.name] = weight
-        for key, value in (changes or {}).items():
-            if key[0] == "point" and ("x", key[1]) in feed and not self.survey.stand_ins(key[1]):
-                key, value = ("x", key[1]), _as_dtype(np.asarray(value), feed["x", key[1]].dtype)
-            feed[key] = value
-        return {key: tf.constant(value) for key, value in feed.items()}
+    def program(self, request: Request, like: Feed) -> Program:
+        layout = _layout(like)
+        if (request, layout) not in self._programs:
+            key = replace(request, forms=frozenset(), project=None), layout
+            if key not in self._plans:
+                with explained("the gradient cannot be computed"):
+                    self._plans[key] = make_plan(self.objective, request, like)
+            self._programs[request, layout] = Program(self.objective, self._plans[key], request)
+        return self._programs[request, layout]
 
-    def program(self, request: Request, feed: Tensors) -> Program:
-        key = (request, *_layout(feed))
-        if key not in self._programs:
-            self._programs[key] = Program(self.objective, request, take(feed, [0]))
-        return self._programs[key]
+    def run(self, request: Request, feed: Feed) -> Results:
+        return self.program(request, feed)(feed)
 
-    def run(
-        self, request: Request, batch: Batch, changes: Mapping[Key, Any] | None = None
-    ) -> Tensors:
-        feed = self.feed(batch, changes)
-        program = self.program(request, feed)
-        if not program.methods:
-            program.verify(feed)
-        return program(feed)
-
-    def penalty(self, weights: Sequence[str], feed: Tensors) -> dict[str, Any]:
+    def penalty(self, weights: tuple[str, ...], feed: Feed) -> dict[str, tf.Tensor]:
         """The penalty's gradient, for each of the weights that has one."""
-        key = (tuple(weights), *_layout(feed))
-        if key not in self._penalties:
-            self._penalties[key] = whole.penalty_program(self.objective, weights, feed)
-        traced = self._penalties[key]
-        with self.survey.restored():
-            results = traced(take(feed, [0])) if traced else {}
-        return {key[1]: value for key, value in results.items() if key[0] == "penalty"}
+        if not isinstance(self.objective, Loss) or not self.structure.has_penalty:
+            return {}
+        key = (weights, _layout(feed))
+        with explained("the weight penalty cannot be computed"), self.structure.guarded():
+            if key not in self._wholes:
+                self._wholes[key] = whole.trace_penalty(self.objective, weights, feed)
+            return self._wholes[key](rows_of(feed, 0, 1)).gradients
 
-    def as_one_batch(self, weights: Sequence[str], feed: Tensors, penalty: bool = True) -> Tensors:
-        """The loss and its gradients as a training step computes them: see `batch_program`."""
-        key = (tuple(weights), penalty, len(feed["index",]), *_layout(feed))
-        with explained("the model failed with the rows as one batch"), self.survey.restored():
-            if key not in self._batches:
-                self._batches[key] = whole.batch_program(self.objective, weights, feed, penalty)
-            return self._batches[key](feed)
+    def as_one_batch(self, weights: Sequence[str], feed: Feed, penalty: bool = True) -> whole.Whole:
+        """The loss and its gradients as a training step computes them."""
+        key = (tuple(weights), _layout(feed), penalty, feed.index.shape[0])
+        with explained("the model failed with the rows as one batch"), self.structure.guarded():
+            if key not in self._wholes:
+                self._wholes[key] = whole.trace_batch(self.objective, weights, feed, penalty)
+            return self._wholes[key](feed)
 
     def notes(self) -> list[str]:
         found = list(self.objective.notes)
-        if self.survey.has_penalty and not isinstance(self.objective, Loss):
+        if self.structure.has_penalty and not isinstance(self.objective, Loss):
             found.append("The weight penalty belongs to the loss, so it is left out.")
         layers = self.names.layers.values()
-        if self.subject.settings.training and any(is_a(x, "BatchNormalization") for x in layers):
+        if self.network.settings.training and any(is_a(x, "BatchNormalization") for x in layers):
             found.append(
                 "BatchNormalization uses its moving statistics, because a batch's would mix rows. "
                 "Only `aggregate --reduction batch` uses a batch's."
@@ -122,51 +89,11 @@ class Engine:
         return found
 
     def warnings(self) -> list[str]:
-        return self.survey.warnings() + self.objective.warnings
+        return self.structure.warnings() + self.objective.warnings
 
 
-def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Engine:
-    """Finish loading the model on the source's first rows, and study it on their shapes."""
-    declared = ports.declared_inputs(opened.model)
-    example = None if source is None else source.example(declared)
-    packed = (
-        example if not (declared and example) else ports.pack_inputs(opened.model, None, example)
-    )
-    opened.finish(packed)
-    now = ports.declared_inputs(opened.model)
-    if source is None:
-        example = _stand_in(now or ports.built_inputs(opened.model))
-    elif now != declared:
-        example = source.example(now)
-    try:
-        return Engine(opened.model, example, replace(settings, loss_problem=opened.loss_problem))
-    except NoLoss as error:
-        error.args = (error.message(_labels(source, error)),)
-        raise
-
-
-def _stand_in(inputs: tuple[Input, ...] | None) -> tuple[Any, ...]:
-    if inputs is None:
-        raise GradscopeError(
-            "this model does not declare the shape of its input.\nGive it some data to run on."
-        )
-    return synthetic(Signature(inputs, (), "unused"), 1).read(0, 1).x
-
-
-def _labels(source: Source | None, error: NoLoss) -> np.ndarray | None:
-    """Some labels, if there are any, to tell which loss would fit."""
-    if source is None:
-        return None
-    try:
-        output = replace(error.output, loss="other")
-        labels = source.bind(Signature(error.inputs, (output,), "optional")).read(0, 256).y[0]
-    except GradscopeError:
-        return None
-    return None if labels is None or labels.dtype.kind not in "biuf" else labels.astype(float)
-
-
-def _layout(feed: Tensors) -> list[Any]:
-    return [(key, value.dtype, *tuple(value.shape)[1:]) for key, value in feed.items()]
+def _layout(feed: Feed) -> str:
+    return repr(map_tensors(lambda tensor: (tensor.dtype, tuple(tensor.shape)[1:]), feed))
 
 
 def _as_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -1,178 +1,154 @@
-"""A weight's per-example gradient, in the cheapest form that its layer offers."""
+"""A weight's per-example gradient, as a sum of factors: one term for each use of the weight.
+
+Axis 0 of every tensor is the row. A term stands for the weight's entries in their flat order, so
+reshaping a weight leaves its terms as they are.
+"""
 
 import math
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import tensorflow as tf
 
-from gradscope.engine import cpu
-
-_LEAST_DEFERRED = 8192  # entries of a weight
-_LEAST_COMPILED_PRODUCT = 2**15  # multiplications a row
-_LEAST_COMPILED_ROWS = 16
+from gradscope.engine.convolution import Convolution
+from gradscope.engine.graphs import Shape
+from gradscope.engine.products import products
 
 
-class Factors:
-    """Axis 0 of every tensor is the row."""
+@dataclass(frozen=True)
+class Dense:
+    value: tf.Tensor
 
-    def dense(self) -> Any:
-        """(N, *weight's shape)."""
-        raise NotImplementedError
-
-    def squared_norms(self) -> Any:
-        """(N,), without forming the gradient where that is cheaper."""
-        return squared_norms(self.dense())
-
-    def compact(self) -> dict[str, Any] | None:
-        """Lossless parts, if they are smaller than the gradient."""
-        return None
-
-    def deferred(self) -> dict[str, Any] | None:
-        """Parts that assembly.py expands faster than the graph would."""
-        return None
-
-    def regrouped(self, size: int) -> "Factors":
-        """Add up each `size` rows, for a layer that was given each example as several rows."""
-        dense = self.dense()
-        return Dense(tf.reduce_sum(tf.reshape(dense, (-1, size, *dense.shape[1:])), axis=1))
-
-    def plus(self, other: "Factors") -> "Factors":
-        """The sum with another call's share."""
-        return Dense(self.dense() + other.dense())
-
-
-@dataclass
-class Dense(Factors):
-    value: Any
-
-    def dense(self) -> Any:
+    def dense(self) -> tf.Tensor:
         return self.value
 
-
-@dataclass
-class Outer(Factors):
-    """The sum over T positions of left (N, T, I) ⊗ right (N, T, O), reshaped to `shape`."""
-
-    left: Any
-    right: Any
-    shape: tuple[int, ...]
-
-    def dense(self) -> Any:
-        return tf.reshape(_products(self.left, self.right), (-1, *self.shape))
-
-    def deferred(self) -> dict[str, Any] | None:
-        if self.left.shape[1] > 1 or math.prod(self.shape) < _LEAST_DEFERRED:
-            return None
-        return {"left": self.left[:, 0], "right": self.right[:, 0]}
-
-    def squared_norms(self) -> Any:
-        if self.left.shape[1] == 1:
-            return squared_norms(self.left) * squared_norms(self.right)
-        if not self._is_smaller():
-            return super().squared_norms()
-        left, right = (tf.matmul(part, part, transpose_b=True) for part in (self.left, self.right))
-        return tf.maximum(tf.reduce_sum(left * right, axis=(1, 2)), 0)  # rounding can go below 0
-
-    def compact(self) -> dict[str, Any] | None:
-        return {"left": self.left, "right": self.right} if self._is_smaller() else None
-
-    def regrouped(self, size: int) -> Factors:
-        return replace(self, left=_regrouped(self.left, size), right=_regrouped(self.right, size))
-
-    def plus(self, other: Factors) -> Factors:
-        if not isinstance(other, Outer):
-            return super().plus(other)
-        left, right = tf.concat([self.left, other.left], 1), tf.concat([self.right, other.right], 1)
-        return replace(self, left=left, right=right)
-
-    def _is_smaller(self) -> bool:
-        """The same test says when two T × T Gram matrices cost less than the product."""
-        _, positions, width = self.left.shape
-        return bool(positions * (width + self.right.shape[2]) < math.prod(self.shape))
+    def total(self) -> tf.Tensor:
+        return tf.reduce_sum(self.value, axis=0)
 
 
-@dataclass
-class Scattered(Factors):
-    """Rows of values (N, T, D), added into a table of `size` rows at ids (N, T)."""
+@dataclass(frozen=True)
+class Outer:
+    """The sum over T positions of left (N, T, I) ⊗ right (N, T, O)."""
 
-    ids: Any
-    values: Any
+    left: tf.Tensor
+    right: tf.Tensor
+
+    @property
+    def sizes(self) -> Shape:
+        """T, I and O."""
+        return (*self.left.shape[1:], self.right.shape[2])
+
+    @property
+    def is_small(self) -> bool:
+        """Smaller than the gradient. Just then, two T × T Gram matrices cost less than it, too."""
+        positions, inputs, outputs = self.sizes
+        return positions * (inputs + outputs) < inputs * outputs
+
+    def dense(self) -> tf.Tensor:
+        return products(self.left, self.right)
+
+    def total(self) -> tf.Tensor:
+        left, right = (tf.reshape(part, (-1, part.shape[2])) for part in (self.left, self.right))
+        return tf.matmul(left, right, transpose_a=True)
+
+
+@dataclass(frozen=True)
+class Windowed:
+    """An `Outer` whose left factor, the windows of x, is made only if it is needed."""
+
+    x: tf.Tensor
+    g: tf.Tensor
+    convolution: Convolution
+
+    def outer(self) -> Outer:
+        return Outer(*self.convolution.factors(self.x, self.g))
+
+    def dense(self) -> tf.Tensor:
+        return self.convolution.dense(self.x, self.g)
+
+    def total(self) -> tf.Tensor:
+        return self.convolution.total(self.x, self.g)
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """Rows of values (N, T, D), added into a table of `size` rows at ids (N, T). -1 is no id."""
+
+    ids: tf.Tensor
+    values: tf.Tensor
     size: int
 
-    def dense(self) -> Any:
-        return _summed_by(self.ids, self.values, self.size)
+    @property
+    def is_small(self) -> bool:
+        _, positions, width = self.values.shape
+        return bool(positions * (width + 1) < self.size * width)
 
-    def squared_norms(self) -> Any:
-        return squared_norms(self.deferred()["values"])
+    def dense(self) -> tf.Tensor:
+        return summed_by(self.ids, self.values, self.size)
 
-    def deferred(self) -> dict[str, Any]:
+    def total(self) -> tf.Tensor:
+        return tf.math.unsorted_segment_sum(self.values, self.ids, self.size)
+
+    def merged(self) -> "Scattered":
         """Each id once, with the sum of its values. The places of repeats hold -1 and zeros."""
         ids = tf.sort(self.ids)
         repeats = tf.pad(ids[:, 1:] == ids[:, :-1], [(0, 0), (1, 0)])
-        values = _summed_by(tf.searchsorted(ids, self.ids), self.values, ids.shape[1])
-        return {"ids": tf.where(repeats, -1, ids), "values": values}
-
-    def compact(self) -> dict[str, Any] | None:
-        _, positions, width = self.values.shape
-        smaller = positions * (width + 1) < self.size * width
-        return {"ids": self.ids, "values": self.values} if smaller else None
-
-    def regrouped(self, size: int) -> Factors:
-        return replace(self, ids=_regrouped(self.ids, size), values=_regrouped(self.values, size))
-
-    def plus(self, other: Factors) -> Factors:
-        if not isinstance(other, Scattered):
-            return super().plus(other)
-        ids, values = tf.concat([self.ids, other.ids], 1), tf.concat([self.values, other.values], 1)
-        return replace(self, ids=ids, values=values)
+        values = summed_by(tf.searchsorted(ids, self.ids), self.values, ids.shape[1])
+        return Scattered(tf.where(repeats, -1, ids), values, self.size)
 
 
-def squared_norms(rows: Any) -> Any:
-    flat = tf.reshape(rows, (-1, math.prod(rows.shape[1:])))
-    return tf.reduce_sum(tf.square(flat), axis=1)
+Term = Dense | Outer | Windowed | Scattered
 
 
-def by_position(tensor: Any, feature_axes: int = 1) -> Any:
-    """Reshape (N, *positions, *features) to (N, T, F)."""
-    split = tensor.shape.rank - feature_axes
-    return tf.reshape(
-        tensor, (-1, math.prod(tensor.shape[1:split]), math.prod(tensor.shape[split:]))
-    )
+@dataclass(frozen=True)
+class Gradient:
+    terms: tuple[Term, ...]
+    shape: Shape  # the weight's
+
+    def dense(self) -> tf.Tensor:
+        """(N, *shape)."""
+        return _added([tf.reshape(term.dense(), (-1, *self.shape)) for term in self.terms])
+
+    def total(self) -> tf.Tensor:
+        """The sum over rows."""
+        return _added([tf.reshape(term.total(), self.shape) for term in self.terms])
+
+    def simplified(self) -> "Gradient":
+        """In the cheapest form: one `Dense`, or else an `Outer`, a `Scattered` or one of each."""
+        outers = [term for term in self.terms if isinstance(term, Outer)]
+        outers += [term.outer() for term in self.terms if isinstance(term, Windowed)]
+        tables = [term for term in self.terms if isinstance(term, Scattered)]
+        widths = {term.sizes[2] for term in outers} | {term.values.shape[2] for term in tables}
+        terms: list[Term] = [term for term in self.terms if isinstance(term, Dense)]
+        if terms or len(widths) > 1:
+            return self._as_dense([*terms, *outers, *tables])
+        if outers:
+            positions, width = sum(term.sizes[0] for term in outers), outers[0].sizes[2]
+            size = math.prod(self.shape)
+            if positions * (size // width + width) >= size:
+                return self._as_dense([*outers, *tables])
+            lefts, rights = [term.left for term in outers], [term.right for term in outers]
+            terms.append(Outer(_joined(lefts), _joined(rights)))
+        if tables:
+            ids, values = [term.ids for term in tables], [term.values for term in tables]
+            terms.append(Scattered(_joined(ids), _joined(values), tables[0].size))
+        return Gradient(tuple(terms), self.shape)
+
+    def _as_dense(self, terms: Sequence[Term]) -> "Gradient":
+        return Gradient((Dense(Gradient(tuple(terms), self.shape).dense()),), self.shape)
 
 
-def summed_to(shape: Any, gradient: Any) -> Dense:
-    """The gradient of a weight that was broadcast over the last axes of `gradient`."""
-    aligned = (1,) * (gradient.shape.rank - len(shape)) + tuple(shape)
-    axes = [axis for axis in range(1, len(aligned)) if aligned[axis] == 1]
-    return Dense(tf.reshape(tf.reduce_sum(gradient, axes) if axes else gradient, (-1, *shape)))
-
-
-def _regrouped(tensor: Any, size: int) -> Any:
-    return tf.reshape(tensor, (-1, size * tensor.shape[1], *tensor.shape[2:]))
-
-
-def _summed_by(places: Any, values: Any, size: int) -> Any:
-    """Add values (N, T, D) into zeros (N, size, D) at places (N, T)."""
-    rows = tf.shape(places, tf.int64)[0]
-    places = tf.cast(places, tf.int64) + tf.range(rows)[:, None] * size
+def summed_by(places: tf.Tensor, values: tf.Tensor, size: int) -> tf.Tensor:
+    """Add values (N, T, ...) into zeros (N, size, ...) at places (N, T). -1 is no place."""
+    rows, places = tf.shape(places, tf.int64)[0], tf.cast(places, tf.int64)
+    places = tf.where(places < 0, places, places + tf.range(rows)[:, None] * size)
     table = tf.math.unsorted_segment_sum(values, places, rows * size)
-    return tf.reshape(table, (-1, size, values.shape[2]))
+    return tf.reshape(table, (-1, size, *values.shape[2:]))
 
 
-def _products(left: Any, right: Any) -> Any:
-    """leftᵀ right for each row. On a CPU, XLA does small matrices 2 to 4 times faster."""
-    _, positions, width = left.shape
-    if positions == 1:
-        return tf.reshape(left, (-1, width, 1)) * right
-    plain = partial(tf.matmul, left, right, transpose_a=True)
-    if not cpu.on_cpu() or positions * width * right.shape[2] < _LEAST_COMPILED_PRODUCT:
-        return plain()
-    # XLA compiles for each number of rows, which the few rows of a verification would not repay.
-    return tf.cond(tf.shape(left)[0] < _LEAST_COMPILED_ROWS, plain, lambda: _compiled(left, right))
+def _added(tensors: list[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n(tensors) if len(tensors) > 1 else tensors[0]
 
 
-@tf.function(jit_compile=True, autograph=False)
-def _compiled(left: Any, right: Any) -> Any:
-    return tf.matmul(left, right, transpose_a=True)
+def _joined(tensors: list[tf.Tensor]) -> tf.Tensor:
+    return tf.concat(tensors, axis=1) if len(tensors) > 1 else tensors[0]

@@ -9,22 +9,28 @@ import tensorflow as tf
 from gradscope.errors import GradscopeError
 
 
+class OutOfMemory(GradscopeError):
+    """A smaller batch may fit. Users see this only once the batch cannot be made smaller."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "out of memory. Choose fewer --weights or layers, or with --reduction batch fewer rows."
+        )
+
+
 @contextmanager
-def explained(what: str) -> Iterator[None]:
+def explained(what: str, unless: type[Exception] = GradscopeError) -> Iterator[None]:
     try:
         yield
-    except GradscopeError:
+    except (GradscopeError, unless):
         raise
     except (tf.errors.ResourceExhaustedError, MemoryError) as error:
-        raise GradscopeError(
-            "out of memory. Use a smaller --batch-size, fewer --weights, or fewer rows with "
-            "--reduction batch."
-        ) from error
+        raise OutOfMemory() from error
     except Exception as error:
-        raise GradscopeError(f"{what}: {_cause(error)}\n{_advice(error)}") from error
+        raise GradscopeError(f"{what}: {cause(error)}\n{_advice(error)}") from error
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
     """The line that says what happened, without TensorFlow's stack and Keras's arguments."""
     text = re.sub(r"\x1b\[\d+m", "", str(getattr(error, "message", error)))
     text = re.split(r"(Call a|A)rguments received by|\[\[\{\{node", text)[0]

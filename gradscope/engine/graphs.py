@@ -1,57 +1,125 @@
-"""Tracing a function of named arrays, and walking the graph that results."""
+"""Tracing a function of tensors, and walking the graph that results."""
 
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import is_dataclass
+from functools import cache
+from typing import Generic, TypeVar, cast
 
+import numpy as np
 import tensorflow as tf
 
-from gradscope.store import Key
+Tree = TypeVar("Tree")  # dicts, tuples, lists and dataclasses, with tensors among their leaves
+Out = TypeVar("Out")
+Shape = tuple[int, ...]
 
-Tensors = dict[Key, Any]
-
-# Operations that read only a tensor's shape, and those that keep its values in order.
+# Operations that read only a tensor's shape, that only reshape it, and that run other graphs.
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
-_COPY_OPS = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze", "Cast", "EnsureShape"})
+RESHAPING_OPS = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze", "EnsureShape"})
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+LOOPS = frozenset({"While", "StatelessWhile"})
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 
 
-class Traced:
-    """A function from named tensors to named tensors, traced once for a number of rows."""
+def map_tensors(function: Callable[[tf.Tensor], object], tree: Tree) -> Tree:
+    """Like tf.nest.map_structure, which does not enter dataclasses."""
+    found: object = tree
+    if isinstance(tree, tf.Tensor | np.ndarray):
+        found = function(tree)
+    elif isinstance(tree, dict):
+        found = {key: map_tensors(function, item) for key, item in tree.items()}
+    elif isinstance(tree, list | tuple):
+        found = type(tree)(map_tensors(function, item) for item in tree)
+    elif is_dataclass(tree) and not isinstance(tree, type):
+        found = type(tree)(**map_tensors(function, vars(tree)))
+    return cast(Tree, found)
+
+
+def tensors_in(tree: object) -> list[tf.Tensor]:
+    found: list[tf.Tensor] = []
+    map_tensors(found.append, tree)
+    return found
+
+
+def rows_of(tree: Tree, start: int, stop: int) -> Tree:
+    return map_tensors(lambda tensor: tensor[start:stop], tree)
+
+
+def with_tensors(tree: Tree, tensors: Iterable[object]) -> Tree:
+    given = iter(tensors)
+    return map_tensors(lambda _: next(given), tree)
+
+
+class Traced(Generic[Tree, Out]):
+    """A function traced once, for a number of rows or for any. Axis 0 of each input is the row."""
 
     def __init__(
-        self, function: Callable[[Tensors], Tensors], like: Tensors, rows: int | None
+        self, function: Callable[[Tree], Out], like: Tree, rows: int | None, xla: bool = False
     ) -> None:
-        self._inputs = list(like)
-        self.keys: list[Key] = []
+        def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            self.inputs = with_tensors(like, tensors)
+            self.outputs = function(self.inputs)
+            return tensors_in(self.outputs)
 
-        def flat(*tensors: Any) -> list[Any]:
-            results = function(dict(zip(self._inputs, tensors, strict=True)))
-            self.keys = list(results)
-            return list(results.values())
+        specs = [tf.TensorSpec((rows, *t.shape[1:]), t.dtype) for t in tensors_in(like)]
+        with tf.init_scope():
+            traced = tf.function(flat, autograph=False, jit_compile=xla or None)
+            self.function = traced.get_concrete_function(*specs)
+        self.graph = self.function.graph
 
-        specs = [tf.TensorSpec((rows, *value.shape[1:]), value.dtype) for value in like.values()]
-        self.function = tf.function(flat, autograph=False).get_concrete_function(*specs)
-
-    def __call__(self, feed: Tensors) -> Tensors:
-        results = self.function(*(feed[key] for key in self._inputs))
-        return dict(zip(self.keys, results, strict=True))
-
-
-def take(feed: Tensors, rows: Any) -> Tensors:
-    return {key: tf.gather(value, rows) for key, value in feed.items()}
+    def __call__(self, inputs: Tree) -> Out:
+        return with_tensors(self.outputs, self.function(*tensors_in(inputs)))
 
 
-def current_graph() -> Any:
+def current_graph() -> tf.Graph:
     return tf.compat.v1.get_default_graph()
 
 
-def handle_of(variable: tf.Variable) -> Any:
+def handle_of(variable: tf.Variable) -> tf.Tensor:
     """The tensor through which the graph being traced reads a variable."""
     return current_graph().capture(variable.handle)
 
 
-def upstream(tensors: Iterable[Any], without: Collection[Any] = ()) -> set[Any]:
+def remake(op: tf.Operation, inputs: Sequence[object], **changes: object) -> list[tf.Tensor]:
+    """The same operation on other inputs, and with some attributes changed."""
+    names, given = _parameters(op.type), iter(inputs)
+    arguments: dict[str, object] = {}
+    for name, argument in zip(names, op.op_def.input_arg, strict=False):
+        if argument.number_attr:
+            arguments[name] = [next(given) for _ in range(op.get_attr(argument.number_attr))]
+        elif argument.type_list_attr:
+            arguments[name] = [next(given) for _ in op.get_attr(argument.type_list_attr)]
+        else:
+            arguments[name] = next(given)
+    for name in names[len(arguments) :]:
+        arguments[name] = changes[name] if name in changes else op.get_attr(name)
+    return list(tf.nest.flatten(getattr(tf.raw_ops, op.type)(**arguments)))
+
+
+@cache
+def _parameters(kind: str) -> list[str]:
+    return list(inspect.signature(getattr(tf.raw_ops, kind)).parameters)[:-1]  # all but `name`
+
+
+def evaluate(op: tf.Operation, inputs: Sequence[object]) -> list[np.ndarray]:
+    with tf.init_scope():
+        return [np.asarray(value) for value in remake(op, [tf.constant(x) for x in inputs])]
+
+
+def constant(tensor: tf.Tensor) -> np.ndarray | None:
+    """The value of an axis, shape or the like. tf.get_static_value knows too few operations."""
+    op, value = tensor.op, tf.get_static_value(tensor)
+    if value is not None or not op.inputs or op.op_def.is_stateful or op.type in CALLS:
+        return None if value is None else np.asarray(value)
+    inputs = [constant(x) if x.dtype.is_integer else None for x in op.inputs]
+    return None if any(x is None for x in inputs) else evaluate(op, inputs)[tensor.value_index]
+
+
+def upstream(
+    tensors: Iterable[tf.Tensor], without: Collection[tf.Operation] = ()
+) -> set[tf.Operation]:
     """The operations whose values these tensors depend on, not looking behind `without`."""
-    found: set[Any] = set()
+    found: set[tf.Operation] = set()
     waiting = [tensor.op for tensor in tensors]
     while waiting:
         op = waiting.pop()
@@ -61,7 +129,7 @@ def upstream(tensors: Iterable[Any], without: Collection[Any] = ()) -> set[Any]:
     return found
 
 
-def downstream(tensors: Iterable[Any]) -> set[Any]:
+def downstream(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
     """The operations that depend on the values of these tensors, and the tensors' own."""
     tensors = list(tensors)
     found = {tensor.op for tensor in tensors}
@@ -74,40 +142,46 @@ def downstream(tensors: Iterable[Any]) -> set[Any]:
     return found
 
 
-def copies(tensor: Any) -> list[Any]:
+def copies(tensor: tf.Tensor) -> list[tf.Tensor]:
     """The tensor, and every reshaped or cast copy of it."""
     found = [tensor]
     for copy in found:
         found += [
             op.outputs[0]
             for op in copy.consumers()
-            if op.type in _COPY_OPS and op.inputs[0] is copy
+            if (op.type in RESHAPING_OPS or op.type == "Cast") and op.inputs[0] is copy
         ]
     return found
 
 
-def origin(tensor: Any) -> Any:
+def origin(tensor: tf.Tensor) -> tf.Tensor:
     """The tensor before any `tf.identity` or cast."""
     while tensor.op.type in ("Identity", "Cast"):
         tensor = tensor.op.inputs[0]
     return tensor
 
 
-def op_types(graph: Any) -> set[str]:
-    """Every kind of operation in the graph and in the loops and functions that it calls."""
+def called(op: tf.Operation) -> tf.Graph:
+    """The graph of the tf.function that this operation calls."""
+    return op.graph._get_function(op.get_attr("f").name).graph
+
+
+def nodes(graph: tf.Graph) -> Iterator[tf.compat.v1.NodeDef]:
+    """Every operation in the graph and in the loops and functions that it calls."""
     definition = graph.as_graph_def()
-    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
-    return {node.op for body in bodies for node in body}
+    yield from definition.node
+    for function in definition.library.function:
+        yield from function.node_def
 
 
-def blocks_gradient(op: Any) -> bool:
+def blocks_gradient(op: tf.Operation) -> bool:
     return op.type in ("StopGradient", "Round", "Rint", "Floor", "Ceil", "FloorDiv") or not any(
         tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype == tf.variant
         for tensor in op.outputs
     )
 
 
-def has_gradient_path(source: Any, targets: Iterable[Any]) -> bool:
-    targets = [target for target in targets if isinstance(target, tf.Tensor)]
-    blocked = {op for op in upstream(targets) if blocks_gradient(op)}
-    return source.op in upstream(targets, without=blocked)
+def has_gradient_path(source: tf.Tensor, targets: Iterable[object]) -> bool:
+    tensors = [target for target in targets if isinstance(target, tf.Tensor)]
+    blocked = {op for op in upstream(tensors) if blocks_gradient(op)}
+    return source.op in upstream(tensors, without=blocked)

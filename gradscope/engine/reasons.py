@@ -1,9 +1,10 @@
 """Why a gradient is None, read from the traced graph."""
 
-from typing import Any
+import tensorflow as tf
 
 from gradscope.engine import graphs
-from gradscope.engine.forward import Forward
+from gradscope.models.dialect import is_float
+from gradscope.models.forward import Forward
 
 _CUTS = {
     "StopGradient": "stop_gradient",
@@ -16,10 +17,8 @@ _CUTS = {
     ),
 }
 
-FROZEN = "frozen (trainable=False); use --include-frozen for its gradient"
 
-
-def why_none(run: Forward, sources: list[Any], value: Any) -> str:
+def why_none(run: Forward, sources: list[tf.Tensor], value: tf.Tensor) -> str:
     if not any(source.consumers() or any(source is o for o in run.outputs) for source in sources):
         return "unused: the forward pass never reads it"
     between = graphs.downstream(sources) & graphs.upstream([value])
@@ -28,9 +27,37 @@ def why_none(run: Forward, sources: list[Any], value: Any) -> str:
     own = {source.op for source in sources}
     blocking = {op for op in between - own if graphs.blocks_gradient(op)}
     # The last one that the gradient would reach: Keras's argmax begins with a comparison.
-    for position, op in reversed(list(enumerate(run.graph.get_operations()))):
+    for op in reversed(run.graph.get_operations()):
         if op in blocking and own & graphs.upstream(op.inputs, without=blocking):
-            layer = run.layer_at(position)
+            layer = run.layer_of(op)
             where = f"in {layer}" if layer else "in the model's own code or its loss"
             return f"cut by {_CUTS.get(op.type, f'the operation {op.type}')} {where}"
     return "cut by an operation that TensorFlow cannot differentiate"
+
+
+def why_shape_varies(run: Forward, tensor: tf.Tensor) -> str | None:
+    """If an operation sizes its result by the row's values, as tf.boolean_mask does."""
+    if tensor.shape.is_fully_defined():
+        return None
+    from_data = graphs.downstream(run.feed.x)
+    for op in sorted(
+        graphs.upstream([tensor]) & from_data, key=lambda op: run.positions.get(op, 0)
+    ):
+        hidden = op.type in graphs.LOOPS | graphs.BRANCHES or op.op_def.is_stateful
+        by_values = any(x.op in from_data and not is_float(x) for x in op.inputs)
+        if by_values and not hidden and _first_unknown(op):
+            if any(x.dtype == tf.string for x in op.inputs):
+                return (
+                    "its shape differs from row to row; give the tokeniser a fixed "
+                    "output_sequence_length"
+                )
+            layer = run.layer_of(op) or "the model's own code"
+            return f"its shape differs from row to row, because {layer} selects by the row's values"
+    return None
+
+
+def _first_unknown(op: tf.Operation) -> bool:
+    known = all(x.shape.is_fully_defined() for x in op.inputs)
+    return known and any(
+        t.dtype != tf.variant and None in tuple(t.shape or [None]) for t in op.outputs
+    )

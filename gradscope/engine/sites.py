@@ -1,97 +1,60 @@
 """The places in a pass, other than weights, at which a request reads values and gradients."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from gradscope.engine import graphs
-from gradscope.engine.forward import Forward, Taps, is_float
-from gradscope.engine.graphs import Tensors
-from gradscope.engine.objectives import ClassScore, Objective
-from gradscope.engine.request import Request
-from gradscope.engine.survey import Survey, numbered
+from gradscope.engine.objectives import Objective
+from gradscope.engine.reasons import why_shape_varies
+from gradscope.engine.request import Place, Request
+from gradscope.engine.structure import Structure, numbered
 from gradscope.models import dialect
-from gradscope.store import Key
+from gradscope.models.dialect import is_float
+from gradscope.models.forward import Feed, Forward, Hooks
 
 
-@dataclass
+@dataclass(frozen=True)
 class Site:
-    tensors: list[Any]  # the gradients at these add up to the site's
-    like: Any = None  # has the result's shape, where the tensors do not
+    tensors: list[tf.Tensor]  # the gradients at these add up to the site's
+    like: tf.Tensor | None = None  # what they are copies of, where that has no gradient itself
     note: str = ""
     reason: str = ""  # why there is no gradient, where that is plain without differentiating
 
+    @property
+    def value(self) -> tf.Tensor:
+        return self.tensors[0] if self.like is None else self.like
 
-def taps_for(objective: Objective, request: Request, feed: Tensors) -> Taps:
-    survey = objective.survey
+
+def hooks_for(objective: Objective, request: Request, feed: Feed) -> Hooks:
+    structure = objective.structure
     replaced = {
-        place: feed["point", name]
-        for port in survey.inputs
-        for name, place in survey.stand_ins(port.name).items()
-        if ("point", name) in feed
+        call: feed.embedded[name]
+        for port in structure.inputs
+        if feed.embedded
+        for name, call in structure.stand_ins(port.name).items()
+        if name in feed.embedded
     }
-    fresh = {*request.layers, *objective.layers}
-    return Taps(fresh, replaced=replaced, constant_terms=survey.constant_terms)
+    return replace(structure.hooks, watched={*request.layers, *objective.layers}, replaced=replaced)
 
 
 def find_sites(
-    run: Forward, objective: Objective, request: Request, values: dict[str, Any]
-) -> dict[Key, Site]:
-    sites: dict[Key, Site] = {}
+    run: Forward, objective: Objective, request: Request, values: dict[str, tf.Tensor]
+) -> dict[Place, Site]:
+    sites = {}
     for layer in request.layers:
         found = _layer_sites(run, layer, request.pre_activation, list(values.values()))
-        sites.update({("intermediate", name): site for name, site in found.items()})
-    if request.inputs:
-        for port in objective.survey.inputs:
-            found = _input_sites(run, objective.survey, port.name)
-            sites.update({("input", name): site for name, site in found.items()})
+        sites.update({Place("intermediate", name): site for name, site in found.items()})
+    for port, x in zip(objective.structure.inputs, run.feed.x, strict=True):
+        found = _input_sites(run, objective.structure, port.name, x) if request.inputs else {}
+        sites.update({Place("input", name): site for name, site in found.items()})
+    for place, site in sites.items():
+        if site.tensors and (reason := why_shape_varies(run, site.value)):
+            sites[place] = Site([], reason=reason)
     return sites
 
 
-def read_values(
-    run: Forward, objective: Objective, request: Request, sites: dict[Key, Site]
-) -> Tensors:
-    """The results that need no gradient."""
-    dtype = run.subject.dtype
-    results: Tensors = {}
-    for (group, name), site in sites.items():
-        wanted = request.activations if group == "intermediate" else request.points
-        if wanted and site.tensors:
-            value = site.tensors[0] if site.like is None else site.like
-            results["activation" if group == "intermediate" else "point", name] = tf.cast(
-                value, dtype
-            )
-    if request.points and isinstance(objective, ClassScore):
-        results["classes",] = objective.classes(run)
-    if request.outputs:
-        for name, output in zip(objective.survey.output_names, run.outputs, strict=True):
-            if is_float(output):
-                results["output", name] = tf.cast(output, dtype)
-    return results
-
-
-def differentiate(
-    run: Forward, values: dict[str, Any], sites: dict[Key, Site], others: Tensors
-) -> Tensors:
-    """One backward pass: the gradients at the sites and at `others`. None where there is none."""
-    results: Tensors = {}
-    sources = [tensor for site in sites.values() for tensor in site.tensors] + list(others.values())
-    for layer, value in values.items():
-        gradients = iter(tf.gradients(value, sources) if sources else [])
-        for (group, name), site in sites.items():
-            parts = [part for part in (next(gradients) for _ in site.tensors) if part is not None]
-            parts = [tf.cast(tf.convert_to_tensor(part), run.subject.dtype) for part in parts]
-            if site.like is not None:
-                parts = [tf.reshape(part, tf.shape(site.like)) for part in parts]
-            results[group, f"{name}@{layer}" if layer else name] = sum(
-                parts[1:], *parts[:1] or [None]
-            )
-        results.update(zip(others, gradients, strict=True))
-    return results
-
-
-def _layer_sites(run: Forward, layer: str, pre: bool, values: list[Any]) -> dict[str, Site]:
+def _layer_sites(run: Forward, layer: str, pre: bool, values: list[tf.Tensor]) -> dict[str, Site]:
     if layer in run.hidden:
         reason = "it runs inside a loop or a saved graph; choose the layer that wraps it"
         return {layer: Site([], reason=reason)}
@@ -112,7 +75,7 @@ def _layer_sites(run: Forward, layer: str, pre: bool, values: list[Any]) -> dict
     return numbered(layer, sites or [Site([], reason="the model never calls it")])
 
 
-def _is_bypassed(run: Forward, output: Any, values: list[Any]) -> bool:
+def _is_bypassed(run: Forward, output: tf.Tensor, values: list[tf.Tensor]) -> bool:
     """Whether the objective reads this final activation's logits rather than its output."""
     logits = dialect.logits_of(output)
     if logits is None:
@@ -123,9 +86,8 @@ def _is_bypassed(run: Forward, output: Any, values: list[Any]) -> bool:
     return logits.op in graphs.upstream(values, without=[activation.op])
 
 
-def _input_sites(run: Forward, survey: Survey, name: str) -> dict[str, Site]:
-    x = run.feed["x", name]
-    if embeddings := survey.stand_ins(name):
+def _input_sites(run: Forward, structure: Structure, name: str, x: tf.Tensor) -> dict[str, Site]:
+    if embeddings := structure.stand_ins(name):
         return {
             site: Site(
                 run.calls[layer][number].outputs[:1],

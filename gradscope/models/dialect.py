@@ -1,6 +1,7 @@
 """The small differences between Keras 3 and Keras 2 (the tf-keras package)."""
 
 import importlib
+from functools import cache
 from typing import Any
 
 import tensorflow as tf
@@ -73,6 +74,10 @@ def tf_variable(weight: Any) -> tf.Variable:
     return weight if isinstance(weight, tf.Variable) else weight._value
 
 
+def is_float(value: object) -> bool:
+    return isinstance(value, tf.Tensor) and value.dtype.is_floating
+
+
 def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
@@ -112,3 +117,22 @@ def annotated(tensor: Any, mask: Any, logits: Any) -> Any:
     if logits is not None:
         tensor._keras_logits = logits
     return tensor
+
+
+def twin(tensor: tf.Tensor) -> tf.Tensor:
+    """A copy that has a gradient of its own, and that Keras cannot tell from the tensor.
+
+    Keras sets and removes masks on tensors in place, so the two share theirs from now on.
+    """
+    copy = annotated(tf.identity(tensor), None, logits_of(tensor))
+    shared = vars(tensor).setdefault("_shared_mask", [mask_of(tensor)])
+    vars(copy)["_shared_mask"] = shared
+    kind: type = type(copy)
+    tensor.__class__ = copy.__class__ = _sharing(kind)
+    return copy
+
+
+@cache
+def _sharing(kind: type) -> type:
+    mask = property(lambda t: t._shared_mask[0], lambda t, m: t._shared_mask.__setitem__(0, m))
+    return type(kind)(kind.__name__, (kind,), {"_keras_mask": mask})

@@ -49,10 +49,22 @@ def isolate(
         if is_stateful(layer):
             # Keras 2 also fixes the batch size in the layer's input spec.
             shadows.set(layer, stateful=False, _stateful=False, _input_spec=None)
+        if dialect.is_a(layer, "LSTM", "GRU"):  # cuDNN treats padding otherwise, or refuses it
+            shadows.set(layer, use_cudnn=False, _could_use_gpu_kernel=False)
         if dialect.is_a(layer, "BatchNormalization") and moving_statistics:
             shadows.wrap_call(layer, _in_inference)
         elif dialect.is_a(layer, "BatchNormalization") and keras2:
             shadows.set(layer, add_update=_ignore)
+
+
+def loop_counters(outermost: tf.Graph) -> list[tf.Tensor]:
+    """The step of each tf.while_loop whose body is being traced inside this graph."""
+    graph, counters = tf.compat.v1.get_default_graph(), []
+    while graph is not outermost and hasattr(graph, "outer_graph"):
+        if type(graph).__name__ == "WhileBodyFuncGraph":
+            counters.append(tf.cast(graph.get_operations()[0].outputs[0], tf.int32))
+        graph = graph.outer_graph
+    return counters
 
 
 def is_stateful(layer: Any) -> bool:
@@ -101,6 +113,8 @@ def _isolate_keras2(shadows: Shadows, layer: Any, listener: Listener) -> None:
         _set_save_spec=_ignore,
         add_metric=_ignore,
     )
+    if dialect.is_a(layer, "LayerNormalization", "BatchNormalization"):
+        shadows.set(layer, _fused=False, fused=False)  # the same numbers, by plain operations
     for metric in layer._metrics:
         shadows.set(metric, update_state=_ignore)
     generator = vars(layer).get("_random_generator")

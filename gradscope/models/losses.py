@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradscope.data.spec import LossKind
 from gradscope.errors import GradscopeError, nearest
 from gradscope.models import dialect
 from gradscope.models.shadow import Shadows
+from gradscope.spec import LossKind
 
 _KINDS: dict[str, LossKind] = {
     "sparse_categorical_crossentropy": "sparse",

@@ -8,8 +8,31 @@ from gradscope.models.naming import Names, Weight
 
 Patterns = str | Sequence[str] | None
 
+FROZEN = "frozen (trainable=False); use --include-frozen for its gradient"
 
-def choose_weights(names: Names, patterns: Patterns, include_frozen: bool) -> list[Weight]:
+
+def choose_weights(
+    names: Names, patterns: Patterns, include_frozen: bool
+) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The weights to differentiate, and the reason for each other one that matches."""
+    chosen, left_out = [], {}
+    for weight in _matching_weights(names, patterns, include_frozen):
+        if not weight.variable.dtype.is_floating:
+            left_out[weight.name] = f"it holds {weight.variable.dtype.name} values"
+        elif weight.trainable or (include_frozen and not weight.is_state):
+            chosen.append(weight.name)
+        else:
+            left_out[weight.name] = "a statistic, never trained" if weight.is_state else FROZEN
+    if not chosen:
+        raise GradscopeError(
+            "none of the chosen weights is trainable.\nAdd --include-frozen for frozen ones."
+            if left_out
+            else "the model has no weights.\nFor its input's gradient, use: gradscope input"
+        )
+    return tuple(chosen), left_out
+
+
+def _matching_weights(names: Names, patterns: Patterns, include_frozen: bool) -> list[Weight]:
     """The weights that match, in model order. Frozen ones are kept, for the caller to list."""
     everything = list(names.weights.values())
     chosen: set[str] = set()

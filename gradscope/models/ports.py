@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradscope.data.spec import Input
 from gradscope.models import dialect
+from gradscope.spec import Input
 
 
 def declared_inputs(model: Any) -> tuple[Input, ...] | None:

@@ -12,7 +12,7 @@ from gradscope.errors import GradscopeError
 from gradscope.run.connection import connected, import_ray
 from gradscope.run.job import Job, Steps
 from gradscope.run.options import Options
-from gradscope.run.worker import Plan, Worker
+from gradscope.run.worker import Assignment, Worker
 from gradscope.store.target import Stopped
 
 _RETRIES = 3
@@ -41,7 +41,7 @@ def cluster_steps(job: Job, arguments: dict[str, Any], start: int) -> Steps:
         return
     identity = setup.identity(job.inputs(arguments))
     portable = replace(options, progress=None, batch_size=job.batch_size)
-    plan = Plan(type(job), *setup.given, arguments, portable, os.getcwd(), identity)
+    assignment = Assignment(type(job), *setup.given, arguments, portable, os.getcwd(), identity)
     with connected(options.ray, options.workers) as ray:
         count, cores, gpus = shares([n["Resources"] for n in ray.nodes() if n["Alive"]], options)
         count = min(count, len(starts))
@@ -49,7 +49,7 @@ def cluster_steps(job: Job, arguments: dict[str, Any], start: int) -> Steps:
         actor = ray.remote(
             num_cpus=cores, num_gpus=gpus, max_restarts=_RETRIES, max_task_retries=_RETRIES
         )(Worker)
-        shared = _share(ray, plan)
+        shared = _share(ray, assignment)
         workers = [actor.remote(cores) for _ in range(count)]
         try:
             for position, outcome in _in_order(ray, workers, shared, starts, options):
@@ -92,9 +92,9 @@ def shares(nodes: list[dict[str, float]], options: Options) -> tuple[int, int, f
     return min(count, room(cores)), cores, 1 / each_gpu if sum(gpus) else 0
 
 
-def _share(ray: Any, plan: Plan) -> Any:
+def _share(ray: Any, assignment: Assignment) -> Any:
     try:
-        return ray.put(plan)
+        return ray.put(assignment)
     except Exception as error:
         raise GradscopeError(
             "the data or an option cannot be sent to Ray workers.\n"
@@ -114,7 +114,7 @@ def _in_order(
 
     def send(position: int) -> None:
         awaited.add(position)
-        # In a list, the plan is left for the worker to fetch, which it does once.
+        # In a list, the assignment is left for the worker to fetch, which it does once.
         pool.submit(lambda worker, start: worker.step.remote([shared], start), position)
 
     for position in starts:

@@ -1,17 +1,21 @@
 """What a command gives the loop: a step for each batch, and a finish."""
 
 import math
+import sys
 from collections.abc import Generator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from gradscope.data import Batch
-from gradscope.engine.graphs import Tensors
+from gradscope.engine.failures import OutOfMemory
+from gradscope.engine.graphs import map_tensors
 from gradscope.engine.program import Program
-from gradscope.run.reducers import Totals
+from gradscope.engine.request import Results
+from gradscope.run.reducers import Totals, merged
 from gradscope.run.setup import Setup
 from gradscope.store import Key, Writer
 
@@ -38,7 +42,9 @@ class Job:
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.engine = setup, setup.engine
-        self.dtype = np.dtype(self.engine.subject.dtype.name)
+        self.dtype = np.dtype(self.engine.network.dtype.name)
+        self.most_rows = sys.maxsize  # that have been found to fit in memory
+        self.fingerprints: dict[str, str] = {}  # of what else a resumed run must find unchanged
 
     @classmethod
     def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
@@ -55,16 +61,34 @@ class Job:
     def batch_size(self) -> int:
         return self.setup.options.batch_size or self.program.batch_size
 
+    @cached_property
+    def first_step(self) -> Step:
+        return self.step(self.setup.first())
+
     def nbytes(self) -> int:
         """The size of the result, from the rows that a step gives."""
-        rows = self.step(self.setup.first()).rows.values()
-        return len(self.setup.data) * sum(array.nbytes for array in rows)
+        return len(self.setup.data) * sum(array.nbytes for array in self.first_step.rows.values())
 
-    def run(self, batch: Batch) -> tuple[Step, dict[Key, np.ndarray]]:
-        """A step with the rows that every result has, and the main program's other results."""
+    def run(self, batch: Batch) -> tuple[Step, Results]:
+        """A step with the rows that every result has, and the main program's results as arrays."""
         results = as_arrays(self.program(self.engine.feed(batch)))
-        loss = results.pop(("examples", "loss"))
-        return Step({("examples", "index"): batch.index, ("examples", "loss"): loss}), results
+        return Step(
+            {("examples", "index"): batch.index, ("examples", "loss"): results.loss}
+        ), results
+
+    def step_within_memory(self, batch: Batch) -> Step:
+        """Where memory runs out, this batch and later ones are computed in halves."""
+        if len(batch) <= self.most_rows:
+            try:
+                return self.step(batch)
+            except (OutOfMemory, MemoryError) as error:
+                if len(batch) == 1:
+                    raise OutOfMemory() from error
+                self.most_rows = (len(batch) + 1) // 2
+        half = (len(batch) + 1) // 2
+        first, second = (self.step_within_memory(batch.take(s)) for s in np.s_[:half, half:])
+        rows = {key: np.concatenate([part, second.rows[key]]) for key, part in first.rows.items()}
+        return Step(rows, merged(first.totals, second.totals))
 
     def weight_bytes(self) -> int:
         weights = self.engine.names.weights
@@ -72,5 +96,5 @@ class Job:
         return count * self.dtype.itemsize
 
 
-def as_arrays(results: Tensors) -> dict[Key, np.ndarray]:
-    return {key: np.asarray(value) for key, value in results.items()}  # .numpy() would copy
+def as_arrays(results: Results) -> Results:
+    return map_tensors(np.asarray, results)  # .numpy() would copy

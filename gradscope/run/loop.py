@@ -13,7 +13,8 @@ from gradscope.run.job import Job, Step, Steps
 from gradscope.run.options import Options
 from gradscope.run.reducers import Totals, from_state, merged, to_state
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
+from gradscope.run.witness import WITNESS, check_witness, witness
+from gradscope.store import Key, Result, Writer
 
 _CHECKPOINT_SECONDS = 1.0
 _WARNED = "warned"  # in a checkpoint: the topics of the warnings so far, which are given once
@@ -36,9 +37,9 @@ def run(
         job = kind(setup, **arguments)
         nbytes = job.nbytes()
         writer.check_space(nbytes, job.cheaper)
+        recorder = _Recorder(writer, setup, witness(job) if options.output else {})
         if options.progress:
             options.progress.start(len(setup.data), nbytes, writer.done)
-        recorder = _Recorder(writer, setup)
         totals = recorder.take(
             cluster.cluster_steps(job, arguments, writer.done)
             if spread
@@ -61,16 +62,18 @@ def local_steps(job: Job, start: int, stop: int) -> Steps:
         coming = read(start)
         for position in range(start, stop, size):
             batch, coming = coming.result(), read(position + size)
-            yield position, position + len(batch), job.step(batch)
+            yield position, position + len(batch), job.step_within_memory(batch)
 
 
 class _Recorder:
     """Writes each step while the next is computed, and saves checkpoints."""
 
-    def __init__(self, writer: Writer, setup: Setup) -> None:
-        self._writer, self._setup = writer, setup
+    def __init__(self, writer: Writer, setup: Setup, seen: dict[Key, np.ndarray]) -> None:
+        self._writer, self._setup, self._seen = writer, setup, seen
         self._due = 0.0
         state = dict(writer.state)
+        if writer.done:
+            check_witness({key: state.pop(key) for key in list(state) if key[0] == WITNESS}, seen)
         for key in [key for key in state if key[0] == _WARNED]:
             setup.data.log.warn(str(state.pop(key)), topic=key[1])
         # One value, so that no interrupt can find the count and the totals out of step.
@@ -106,7 +109,7 @@ class _Recorder:
         self._setup.add_remarks(self._writer)  # a resumed run will not read these rows again
         done, totals = self._reached
         topics = dict(self._setup.data.log.topics)
-        state = to_state(totals)
+        state = to_state(totals) | self._seen
         state.update(((_WARNED, topic), np.array(text)) for topic, text in topics.items())
         self._writer.checkpoint(done, state)
         # A large model's state is slow to save: spend at most a twentieth of the time on it.

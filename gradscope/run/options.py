@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from gradscope.data import DataOptions
-from gradscope.engine.subject import Settings
 from gradscope.errors import GradscopeError, check_count, nearest
+from gradscope.models.network import Settings
 
 
 class Progress(Protocol):

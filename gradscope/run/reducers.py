@@ -1,6 +1,6 @@
 """Summaries of rows. They are immutable and they merge, so they can be saved and shared out."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,10 +10,13 @@ from gradscope.store import Key
 
 @dataclass(frozen=True)
 class Reducer:
-    """Every field is an array."""
+    """Once settled, it holds nothing but arrays."""
 
     def merge(self, other: Self) -> Self:
         raise NotImplementedError
+
+    def settled(self) -> Self:
+        return self
 
 
 Totals = dict[Key, Any]  # of Reducers
@@ -33,14 +36,57 @@ class Moments(Reducer):
 
     count: np.ndarray
     total: np.ndarray
-    spread: np.ndarray  # the summed squared distances from the mean
+    deviations: np.ndarray  # the summed squared distances from the mean
 
     def merge(self, other: Self) -> Self:
         count = self.count + other.count
         mine, theirs = self.total.astype(np.float64), other.total.astype(np.float64)
-        gap = theirs / other.count - mine / self.count
-        spread = gap**2 * (self.count / count * other.count) + self.spread + other.spread
-        return type(self)(count, mine + theirs, spread)
+        gap = theirs / np.maximum(other.count, 1) - mine / np.maximum(self.count, 1)
+        added = gap**2 * (self.count / count * other.count)
+        return type(self)(count, mine + theirs, added + self.deviations + other.deviations)
+
+
+@dataclass(frozen=True)
+class TableMoments(Reducer):
+    """Moments for some rows of a table, each over the examples that touch it."""
+
+    ids: np.ndarray
+    count: np.ndarray
+    total: np.ndarray
+    deviations: np.ndarray
+    # Batches wait until they hold as many ids as we do, so that each costs only its own size.
+    waiting: tuple["TableMoments", ...] = ()
+
+    def merge(self, other: Self) -> Self:
+        joined = replace(self, waiting=(*self.waiting, other.settled()))
+        due = sum(len(batch.ids) for batch in joined.waiting) > len(self.ids)
+        return joined.settled() if due else joined
+
+    def settled(self) -> Self:
+        if not self.waiting:
+            return self
+        batches: list[TableMoments] = [self, *self.waiting]
+        ids = np.unique(np.concatenate([batch.ids for batch in batches]))
+        arrays = [np.zeros((len(ids), a.shape[1])) for a in self._arrays()]
+        for batch in batches:
+            at = np.searchsorted(ids, batch.ids)
+            found = Moments(*(array[at] for array in arrays)).merge(Moments(*batch._arrays()))
+            for array, values in zip(arrays, vars(found).values(), strict=True):
+                array[at] = values
+        return type(self)(ids, arrays[0], arrays[1], arrays[2])
+
+    def over(self, examples: int, shape: tuple[int, ...]) -> Moments:
+        """For the whole table, counting zeros for the examples that do not touch a row."""
+        table = self.settled()
+        zeros = np.zeros_like(table.total)
+        found = Moments(*table._arrays()).merge(Moments(examples - table.count, zeros, zeros))
+        total, deviations = np.zeros(shape), np.zeros(shape)
+        total.reshape(-1, zeros.shape[1])[table.ids] = found.total
+        deviations.reshape(-1, zeros.shape[1])[table.ids] = found.deviations
+        return Moments(np.asarray(float(examples)), total, deviations)
+
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.count, self.total, self.deviations
 
 
 @dataclass(frozen=True)
@@ -74,9 +120,10 @@ def merged(totals: Totals, more: Totals) -> Totals:
 
 def to_state(totals: Totals) -> dict[Key, np.ndarray]:
     return {
-        (type(reducer).__name__, field.name, *key): np.asarray(getattr(reducer, field.name))
+        (type(reducer).__name__, field, *key): np.asarray(value)
         for key, reducer in totals.items()
-        for field in fields(reducer)
+        for field, value in vars(reducer.settled()).items()
+        if field != "waiting"
     }
 
 

@@ -9,8 +9,9 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
+from gradscope.binding import engine_for
 from gradscope.data import Batch, Data, open_source, synthetic
-from gradscope.engine.engine import engine_for
+from gradscope.engine.budget import working_bytes
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request
 from gradscope.errors import GradscopeError
@@ -20,8 +21,6 @@ from gradscope.run.options import Options, as_json
 from gradscope.store import Writer
 from gradscope.version import __version__
 
-_TRIAL_ROWS = 16
-_TRIALS = 8
 _LONG_RUN_BYTES = 8 * 2**30  # of activations: some seconds of work, which repay compiling
 _MADE_UP_ROWS = 32
 
@@ -47,6 +46,7 @@ class Setup:
             self.opened = open_model(
                 model, code=options.code, trust=options.trust, optimizer=optimizer
             )
+            self._announce("Tracing")
             self.engine = engine_for(self.opened, self._source, options.settings)
             signature = self.engine.signature
             self.data: Data = (
@@ -69,20 +69,19 @@ class Setup:
             self._source.close()
 
     def program(self, request: Request) -> Program:
-        """The request's program, verified on the slice's first rows.
-
-        Which rows does not depend on the batch size, so a resumed run and every worker settle on
-        the same methods.
-        """
-        for start in range(0, min(len(self.data), _TRIAL_ROWS * _TRIALS), _TRIAL_ROWS):
-            feed = self.engine.feed(self.data.read(start, start + _TRIAL_ROWS))
-            program = self.engine.program(request, feed)
-            if program.verify(feed):
-                break
-        if len(self.data) * program.row_bytes > _LONG_RUN_BYTES:
-            batch = self.first(self.options.batch_size or program.batch_size)
-            program.speed_up(self.engine.feed(batch))
+        self._announce("Tracing")
+        program = self.engine.program(request, self.engine.feed(self.first()))
+        self._announce("Compiling")
+        if len(self.data) * working_bytes(program.plan) > _LONG_RUN_BYTES:
+            program.compile(
+                self.engine.feed(self.first(self.options.batch_size or program.batch_size))
+            )
         return program
+
+    def _announce(self, stage: str) -> None:
+        # A caller's own progress object need not have this method.
+        if announce := getattr(self.options.progress, "stage", None):
+            announce(stage)
 
     def first(self, rows: int = 1) -> Batch:
         return self.data.read(0, rows)

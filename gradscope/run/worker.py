@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Assignment:
     """All that a worker needs to build the driver's job again."""
 
     kind: "type[Job]"
@@ -33,20 +33,20 @@ class Worker:
         self._cores = cores
         self._job: Job | None = None
 
-    def step(self, plan: list[Any], start: int) -> tuple[int, Any]:
+    def step(self, assignment: list[Any], start: int) -> tuple[int, Any]:
         """The batch's end, its step and what its rows warned of; or the user's error.
 
         An error is returned, so that the driver raises the one that comes first in the data.
         """
         try:
-            job = self._job = self._job or self._load(*plan)
+            job = self._job = self._job or self._load(*assignment)
             job.setup.data.log.clear()
             batch = job.setup.data.read(start, start + job.batch_size)
-            return start, (start + len(batch), job.step(batch), job.setup.data.log)
+            return start, (start + len(batch), job.step_within_memory(batch), job.setup.data.log)
         except GradscopeError as error:
             return start, (Stopped if may_pass(error) else GradscopeError)(str(error))
 
-    def _load(self, plan: Any) -> "Job":
+    def _load(self, assignment: Any) -> "Job":
         threading = import_tensorflow(quiet=True).config.threading
         with suppress(RuntimeError):  # an earlier attempt has set them
             threading.set_intra_op_parallelism_threads(self._cores)
@@ -54,7 +54,7 @@ class Worker:
         import ray
 
         try:
-            return _build(ray.get(plan))
+            return _build(ray.get(assignment))
         except (GradscopeError, OSError) as error:
             raise Stopped(
                 f"on the Ray node {platform.node()}: {error}\n"
@@ -63,15 +63,17 @@ class Worker:
             ) from error
 
 
-def _build(plan: Plan) -> "Job":
+def _build(assignment: Assignment) -> "Job":
     from gradscope.run.setup import Setup
 
     with suppress(OSError):  # absolute paths need no such folder
-        os.chdir(plan.folder)
-    setup = Setup(plan.model, plan.data, plan.options)
-    mine = setup.identity(plan.kind.inputs(plan.arguments))
+        os.chdir(assignment.folder)
+    setup = Setup(assignment.model, assignment.data, assignment.options)
+    mine = setup.identity(assignment.kind.inputs(assignment.arguments))
     if other := [
-        name for name in plan.identity | mine if mine.get(name) != plan.identity.get(name)
+        name
+        for name in assignment.identity | mine
+        if mine.get(name) != assignment.identity.get(name)
     ]:
         raise GradscopeError(f"the {listing(other)} is not the one that this run began with.")
-    return plan.kind(setup, **plan.arguments)
+    return assignment.kind(setup, **assignment.arguments)

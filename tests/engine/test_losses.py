@@ -98,7 +98,7 @@ def test_losses_match_batches_of_one(case):
     alone = [oracle.example_loss(model, *oracle.row_of((x, y, weights), n)) for n in range(5)]
     oracle.assert_close(result["examples/loss"], alone)
     methods = {tensor["method"] for tensor in result.tensors if "method" in tensor}
-    assert ("vectorized" in methods) == ("add_loss" in case)
+    assert all(method.startswith("rule: ") for method in methods)
 
     mean = gradscope.aggregate(model, (x, y, weights))
     oracle.assert_all_close(mean, [gradient.mean(0) for gradient in want])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gradscope
-from gradscope.engine import pieces
-from gradscope.engine.cpu import on_cpu
+from gradscope.engine import microbatches
+from gradscope.engine.device import on_cpu
 from gradscope.run import setup
 from tests import oracle
 from tests.building import chain, classes, classifier, floats, ids
@@ -29,55 +29,55 @@ def text_model(x):
 
 
 @pytest.fixture
-def piece_calls(monkeypatch):
-    """Makes pieces small, and collects the number of rows of each batch that they compute."""
-    seen, call = [], pieces.Pieces.__call__
+def compiled_calls(monkeypatch):
+    """Makes micro-batches small, and collects the rows of each batch that they compute."""
+    seen, call = [], microbatches.Compiled.__call__
 
     def counted(self, feed):
-        seen.append(len(feed["index",]))
+        seen.append(len(feed))
         return call(self, feed)
 
-    monkeypatch.setattr(pieces.Pieces, "__call__", counted)
-    monkeypatch.setattr("gradscope.engine.program.piece_size", lambda *_: 4)
+    monkeypatch.setattr(microbatches.Compiled, "__call__", counted)
+    monkeypatch.setattr("gradscope.engine.microbatches._size", lambda *_: 4)
     return seen
 
 
-def test_a_loop_is_compiled_and_follows_the_weights(piece_calls):
+def test_a_loop_is_compiled_and_follows_the_weights(compiled_calls):
     x = ids(6, rows=ROWS)
     model = text_model(x)
     scope = gradscope.Scope(model)
     first, second = scope.per_example(x, Y), scope.per_example(x, Y)
-    assert piece_calls[-1] == ROWS
+    assert compiled_calls[-1] == ROWS
     assert list(first) == list(second)
     oracle.assert_all_close(second, [np.asarray(gradient) for gradient in first.values()])
 
     for weight in model.weights:
         weight.assign(weight * 0.9)
     want = oracle.per_example(model, x[:7], Y[:7])
-    for rows in (7, 4, 1):  # with a padded piece, as one piece, and too few for a piece
+    for rows in (7, 4, 1):  # with padding, as one micro-batch, and too few for one
         oracle.assert_all_close(scope.per_example(x[:rows], Y[:rows]), [g[:rows] for g in want])
-    assert piece_calls[-1] == 7
+    assert compiled_calls[-2:] == [7, 4]
 
 
-def test_a_long_run_is_compiled(piece_calls, monkeypatch):
+def test_a_long_run_is_compiled(compiled_calls, monkeypatch):
     x = ids(6, rows=ROWS)
     model = classifier(x, lambda L, x: L.Dense(4)(L.Embedding(40, 4)(x)))
     plain = gradscope.per_example(model, (x, Y), store="compact", project=8)
-    assert not piece_calls
+    assert not compiled_calls
     monkeypatch.setattr(setup, "_LONG_RUN_BYTES", 0)
     compiled = gradscope.per_example(model, (x, Y), store="compact", project=8, batch_size=10)
-    assert piece_calls.count(10) == 2
+    assert compiled_calls.count(10) == 2
     oracle.assert_all_close(compiled, oracle.per_example(model, x, Y))
     oracle.assert_close(compiled["projected"], plain["projected"])
 
 
-def test_ids_that_the_model_computes_are_never_clamped(piece_calls):
+def test_ids_that_the_model_computes_are_never_clamped(compiled_calls):
     x = ids(6, rows=ROWS)
     scope = gradscope.Scope(classifier(x, lambda L, x: L.Embedding(13, 4)(x + 1)))
     scope.norms(x, Y), scope.norms(x, Y)
     with pytest.raises(gradscope.GradscopeError, match="not in"):
         scope.norms(x + 5, Y)
-    assert not piece_calls
+    assert not compiled_calls
 
 
 @pytest.mark.parametrize(

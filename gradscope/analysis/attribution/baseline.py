@@ -22,7 +22,7 @@ def starting_points(setup: Setup, baseline: Any, like: Points) -> Points:
     engine, first = setup.engine, setup.first()
     sites = {
         port.name: [
-            site for site in engine.survey.stand_ins(port.name) or [port.name] if site in like
+            site for site in engine.structure.stand_ins(port.name) or [port.name] if site in like
         ]
         for port in engine.signature.inputs
     }
@@ -33,8 +33,9 @@ def starting_points(setup: Setup, baseline: Any, like: Points) -> Points:
             _as_row(given[port.name], port, row) if port.name in given else row
             for port, row in zip(engine.signature.inputs, first.x, strict=True)
         )
-        results = engine.run(REQUEST, replace(first, x=x))  # this looks token ids up
-        points |= {s: np.asarray(results["point", s]) for name in given for s in sites[name]}
+        results = engine.run(REQUEST, engine.feed(replace(first, x=x)))  # this looks token ids up
+        found = {place.name: np.asarray(point) for place, point in results.values.items()}
+        points |= {site: found[site] for name in given for site in sites[name]}
     return points
 
 

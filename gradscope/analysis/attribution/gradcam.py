@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gradscope.engine import graphs
-from gradscope.engine.forward import is_float
-from gradscope.engine.survey import Survey
+from gradscope.engine.structure import Structure
 from gradscope.errors import GradscopeError
+from gradscope.models.dialect import is_float
 from gradscope.models.naming import Names
 
 
@@ -30,9 +30,9 @@ def channels_first(names: Names, name: str) -> bool:
     return next((_is_first(x) for x in layers if hasattr(x, "data_format")), False)
 
 
-def last_feature_map(survey: Survey) -> str:
+def last_feature_map(structure: Structure) -> str:
     """The last convolution's output, after the normalisation, activation and sums that follow."""
-    run = survey.run
+    run = structure.run
     used = graphs.upstream(filter(is_float, run.outputs))
     calls = [
         (name, call)

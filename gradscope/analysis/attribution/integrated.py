@@ -53,13 +53,13 @@ class Path:
     def errors(self) -> np.ndarray:
         """How far each row's attributions are from adding up, as a share of the change."""
         gap = abs(sum(map(row_sums, self.attributions.values())) - self._change)
-        rounding = _ROUNDING[self._mover.engine.subject.dtype.size] * self._scale
+        rounding = _ROUNDING[self._mover.engine.network.dtype.size] * self._scale
         return np.where(gap <= rounding, 0, gap / abs(self._change))
 
     def _refine(self, chosen: np.ndarray, pieces: int, share: float) -> None:
         for total in self.attributions.values():
             total[chosen] = 0
-        rounding = _ROUNDING[self._mover.engine.survey.precision] * self._scale
+        rounding = _ROUNDING[self._mover.engine.structure.precision] * self._scale
         allowed = np.maximum(share * abs(self._change), 4 * rounding)
         inner = self._values(*_grid(chosen, np.arange(1, pieces) / pieces)).reshape(len(chosen), -1)
         edges = np.column_stack([self.start[chosen], inner, self._end[chosen]])

@@ -1,16 +1,16 @@
 """The objective and its input gradients at points other than the data's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import tensorflow as tf
 
-from gradscope.analysis.at_sites import Arrays
 from gradscope.data import Batch
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
 from gradscope.run.job import as_arrays
 
-REQUEST = Request(inputs=True, points=True)
+REQUEST = Request(inputs=True, values=True)
 
 Points = dict[str, np.ndarray]  # by input; for token ids, the embedding's output
 
@@ -27,16 +27,15 @@ class Mover:
 
     def at(self, rows: np.ndarray, points: Points) -> tuple[np.ndarray, Points]:
         """The objective and its gradients, for these positions in the batch moved to `points`."""
-        dtype = self.engine.subject.dtype.name
-        changes: Arrays = {("point", name): x.astype(dtype) for name, x in points.items()}
+        dtype = self.engine.network.dtype.name
+        feed = self.engine.feed(
+            self.batch.take(rows), {n: x.astype(dtype) for n, x in points.items()}
+        )
         if self.classes is not None:
-            changes["classes",] = self.classes[rows]
-        roles = (self.batch.x, self.batch.y, self.batch.sample_weight)
-        x, y, weights = (tuple(a if a is None else a[rows] for a in role) for role in roles)
-        chosen = Batch(self.batch.index[rows], x, y, weights)
-        results = as_arrays(self.engine.run(REQUEST, chosen, changes))
-        gradients = {key[1]: value for key, value in results.items() if key[0] == "input"}
-        return results["examples", "loss"].astype(np.float64), gradients
+            feed = replace(feed, classes=tf.constant(self.classes[rows]))
+        results = as_arrays(self.engine.run(REQUEST, feed))
+        gradients = {place.label: value for place, value in results.sites.items()}
+        return results.loss.astype(np.float64), gradients
 
 
 def by_row(values: np.ndarray, like: np.ndarray) -> np.ndarray:

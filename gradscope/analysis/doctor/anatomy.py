@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradscope.engine import graphs
-from gradscope.engine.forward import Forward
+from gradscope.models.forward import Forward
 
 RELUS = ("Relu", "Relu6")
 SQUASHES = ("Sigmoid", "Tanh")
@@ -19,7 +19,7 @@ class Anatomy:
         self.positions = {op: n for n, op in enumerate(run.graph.get_operations())}
 
     def layer(self, op: Any) -> str | None:
-        return self.run.layer_at(self.positions[op]) if op in self.positions else None
+        return self.run.layer_of(op) if op in self.positions else None
 
     def place(self, op: Any) -> str:
         """The operation's layer. An activation between layers goes by the one that it follows."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from gradscope.analysis.doctor.anatomy import RELUS, SQUASHES
-from gradscope.analysis.doctor.autopsy import Case
+from gradscope.analysis.doctor.operations import Case
 
 _CLIPS = ("Minimum", "Maximum", "ClipByValue")
 _SELECTS = ("Select", "SelectV2")
@@ -104,9 +104,13 @@ def _zero_source(case: Case, tensor: Any) -> Blockage:
             break
         tensor = zeros[0]
     op, place = tensor.op, case.anatomy.place(tensor.op)
-    for (role, *name), fed in case.anatomy.run.feed.items():
-        if fed is tensor and role in ("x", "w"):
-            return Blockage("zero input" if role == "x" else "unweighted", name[0])
+    feed, signature = case.anatomy.run.feed, case.signature
+    for port, x in zip(signature.inputs, feed.x, strict=True):
+        if x is tensor:
+            return Blockage("zero input", port.name)
+    for output, weights in zip(signature.outputs, feed.sample_weight, strict=True):
+        if weights is tensor:
+            return Blockage("unweighted", output.name)
     if tensor.dtype == tf.bool or _is_masked(case, op):
         return Blockage("masked", place)
     if weight := case.weight_read_by(op):

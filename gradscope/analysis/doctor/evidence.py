@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradscope.analysis.doctor.autopsy import Autopsy, Case
+from gradscope.analysis.doctor.activations import Activations
 from gradscope.analysis.doctor.finding import Severity, counted
-from gradscope.analysis.doctor.probe import Probe
+from gradscope.analysis.doctor.operations import Case, OperationTrace
 from gradscope.analysis.doctor.tallies import RowSet
 from gradscope.data import Batch, Input, Output, Signature
 from gradscope.engine.objectives import Loss
@@ -23,8 +23,15 @@ _Cause = TypeVar("_Cause", bound=Hashable)
 
 
 class Evidence:
-    def __init__(self, setup: Setup, program: Program, probe: Probe, totals: Totals) -> None:
-        self.setup, self.program, self.probe, self.totals = setup, program, probe, totals
+    def __init__(
+        self, setup: Setup, program: Program, activations: Activations, totals: Totals
+    ) -> None:
+        self.setup, self.program, self.activations, self.totals = (
+            setup,
+            program,
+            activations,
+            totals,
+        )
         self.engine, self.rows = setup.engine, len(setup.data)
         self.of_loss = isinstance(self.engine.objective, Loss)
         self.weights = measured_weights(program)
@@ -43,7 +50,7 @@ class Evidence:
         return self.setup.data.read(position, position + 1)
 
     def case(self, row: int) -> Case:
-        return self._autopsy(self.engine.feed(self.read(row)))
+        return self._operations(self.engine.feed(self.read(row)))
 
     def by_cause(
         self, rows: RowSet, cause: Callable[[Case], _Cause]
@@ -74,12 +81,12 @@ class Evidence:
         return severity, ""
 
     @cached_property
-    def _autopsy(self) -> Autopsy:
-        return Autopsy(self.program, self.engine.feed(self.setup.first()))
+    def _operations(self) -> OperationTrace:
+        return OperationTrace(self.program, self.engine.feed(self.setup.first()))
 
 
 def measured_weights(program: Program) -> list[str]:
-    return [name for name in program.request.weights if ("weight", name) in program.row.shapes]
+    return list(program.plan.row.outputs.gradients)
 
 
 def float_arrays(signature: Signature, batch: Batch) -> dict[tuple[str, str], np.ndarray]:

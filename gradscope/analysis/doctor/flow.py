@@ -14,7 +14,7 @@ LARGE_NORM = 1e6
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    sites, known = evidence.probe.sites, evidence.engine.names.weights
+    sites, known = evidence.activations.sites, evidence.engine.names.weights
     sums, counts = evidence.totals["flow",].value
     logs = np.where(counts > 0, sums / np.maximum(counts, 1), np.nan).tolist()
     at_site = dict(zip(sites, logs, strict=False))
@@ -32,7 +32,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if faint:
         worst = min(faint, key=faint.__getitem__)
         # Twenty narrow ReLU layers with the default initialiser come close by depth alone.
-        sigmoids = any(k[0] == "Sigmoid" and not g.final for k, g in evidence.probe.gates.items())
+        sigmoids = any(
+            k[0] == "Sigmoid" and not g.final for k, g in evidence.activations.gates.items()
+        )
         yield _finding(
             evidence,
             "vanishing",

@@ -10,8 +10,7 @@ from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.doctor.tallies import quantile
 from gradscope.data import Input, pixel_warning
 from gradscope.engine import graphs
-from gradscope.engine.forward import is_float
-from gradscope.models.dialect import is_a
+from gradscope.models.dialect import is_a, is_float
 
 PIXEL_ROWS = 32
 LARGE, LARGE_IMAGE = 100, 1000
@@ -24,9 +23,9 @@ _NORMALISERS = (
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    run = evidence.engine.survey.run
+    run = evidence.engine.structure.run
     rows = evidence.setup.first(PIXEL_ROWS)
-    for spec, x, values in zip(evidence.engine.signature.inputs, run.x, rows.x, strict=True):
+    for spec, x, values in zip(evidence.engine.signature.inputs, run.feed.x, rows.x, strict=True):
         copies = list(filter(is_float, graphs.copies(x)))
         readers = [
             call.layer

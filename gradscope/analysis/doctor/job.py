@@ -13,13 +13,14 @@ from gradscope.analysis.doctor import (
     units,
     zero,
 )
+from gradscope.analysis.doctor.activations import Activations, relative_logs
 from gradscope.analysis.doctor.evidence import Evidence, float_arrays, measured_weights, row_sizes
 from gradscope.analysis.doctor.finding import SEVERITIES
-from gradscope.analysis.doctor.probe import Probe, relative_logs
 from gradscope.analysis.doctor.tallies import Highest, RowSet, histogram
 from gradscope.analysis.samples import keep_samples
 from gradscope.data import Batch, logits_warning, pixel_warning
 from gradscope.engine.request import Request
+from gradscope.models.patterns import choose_weights
 from gradscope.run.job import Job, Step
 from gradscope.run.reducers import Size, Sum, Totals
 from gradscope.run.setup import Setup
@@ -38,24 +39,25 @@ class Doctor(Job):
         engine, frozen = self.engine, setup.options.include_frozen
         # A model that is wholly frozen is a finding here, where other commands refuse it.
         self.all_frozen = not frozen and not any(w.trainable for w in engine.names.weights.values())
-        chosen, self.left_out = engine.weights(None, frozen or self.all_frozen)
+        chosen, self.left_out = choose_weights(engine.names, None, frozen or self.all_frozen)
         self.program = setup.program(Request(chosen, frozenset(["norms"])))
         self.weights = measured_weights(self.program)
-        self.probe = Probe(self.program, engine.feed(setup.first()))
+        self.activations = Activations(self.program, engine.feed(setup.first()))
         self._drop_repeated_warnings()
 
     def step(self, batch: Batch) -> Step:
         step, results = self.run(batch)
-        at_sites, step.totals = self.probe(self.engine.feed(batch))
+        at_sites, step.totals = self.activations(self.engine.feed(batch))
         at_weights = np.zeros((len(batch), len(self.weights)))
         for column, name in enumerate(self.weights):
-            at_weights[:, column] = results["norms", name]
+            at_weights[:, column] = results.norms[name]
             step.totals["weight", name] = Size.of(at_weights[:, column] ** 2, batch.index)
         norms = np.sqrt(describe.row_squares(at_weights))
-        step.rows |= results | {("examples", "grad_norm"): norms.astype(self.dtype)}
+        step.rows |= {("norms", name): values for name, values in results.norms.items()}
+        step.rows |= {("examples", "grad_norm"): norms.astype(self.dtype)}
         finite = np.isfinite(norms)
         step.totals |= {
-            ("flow",): relative_logs(np.hstack([at_sites, at_weights]), self.probe.ends),
+            ("flow",): relative_logs(np.hstack([at_sites, at_weights]), self.activations.ends),
             ("norms",): histogram(norms),
             ("norm sum",): Sum(norms[finite].sum()),
             ("highest",): Highest.of(norms[finite], batch.index[finite]),
@@ -86,22 +88,22 @@ class Doctor(Job):
         return totals | {(kind,): RowSet.of(batch.index[rows]) for kind, rows in kinds.items()}
 
     def finish(self, writer: Writer, totals: Totals) -> None:
-        evidence = Evidence(self.setup, self.program, self.probe, totals)
+        evidence = Evidence(self.setup, self.program, self.activations, totals)
         findings = [finding for family in _CHECKS for finding in family.check(evidence)]
         findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
         writer.record("findings", [finding.record() for finding in findings])
         named = (row for finding in findings for row in finding.rows.rows[:_SAMPLES_EACH])
         keep_samples(writer, self.engine.signature, self.setup.data, map(evidence.position, named))
-        for name in self.weights:
+        for name, method in self.program.methods.items():
             writer.describe(
                 ("norms", name),
-                method=self.program.methods["weight", name],
+                method=method,
                 norm=float(np.sqrt(totals["weight", name].squares)),
                 **describe.weight_attributes(self.engine, name),
             )
-        reasons = self.left_out | describe.weight_reasons(self.program)
+        reasons = self.left_out | self.program.plan.remarks.no_gradient
         describe.list_missing_weights(writer, self.engine, "norms", reasons)
-        describe.note_slow_path(writer, self.program)
+        describe.note_method(writer, self.setup, self.program)
 
     def _drop_repeated_warnings(self) -> None:
         """The reader's doubts about pixels and logits are settled by the findings."""

@@ -15,7 +15,7 @@ _SQUEEZED = "Probabilities read as logits can never be confident, so the loss st
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    run = evidence.engine.survey.run
+    run = evidence.engine.structure.run
     anatomy = Anatomy(run)
     for spec, output in zip(evidence.engine.signature.outputs, run.outputs, strict=True):
         values = evidence.totals.get(("output", spec.name))

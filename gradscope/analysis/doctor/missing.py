@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gradscope.analysis import describe
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity, counted
 
@@ -12,7 +11,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     yield from _frozen(evidence)
     known = evidence.engine.names.weights
     groups = defaultdict(list)
-    for name, reason in describe.weight_reasons(evidence.program).items():
+    for name, reason in evidence.program.plan.remarks.no_gradient.items():
         if known[name].trainable:
             groups[reason].append(name)
     for reason, weights in groups.items():

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradscope.analysis.doctor.autopsy import Case
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
+from gradscope.analysis.doctor.operations import Case
 
 _ROOT = "a square root", "Keep its argument above zero, as in sqrt(maximum(x, 0) + 1e-12)."
 _LOG = "a logarithm", "Keep its argument above zero, as in log(maximum(x, 1e-7))."

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradscope.analysis.doctor.activations import Gate
 from gradscope.analysis.doctor.anatomy import RELUS
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity, counted
-from gradscope.analysis.doctor.probe import Gate
 from gradscope.analysis.doctor.tallies import Extent
 from gradscope.errors import listing
 
@@ -18,7 +18,7 @@ MOSTLY_FLAT, MUCH_FLAT, WRONG_AND_FLAT = 0.7, 0.5, 0.25
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    gates, totals = evidence.probe.gates, evidence.totals
+    gates, totals = evidence.activations.gates, evidence.totals
     silent = {key for key in gates if key[0] in RELUS and (totals[key].high <= 0).all()}
     sparse = {}
     for key, gate in gates.items():

@@ -95,6 +95,6 @@ def _rows(evidence: Evidence) -> Iterator[Finding]:
 def _has_masks(evidence: Evidence) -> bool:
     """Whether a loss of zero can mean that nothing was counted, rather than a perfect fit."""
     engine = evidence.engine
-    return any(mask_of(output) is not None for output in engine.survey.run.outputs) or any(
+    return any(mask_of(output) is not None for output in engine.structure.run.outputs) or any(
         output.ignore_class is not None for output in engine.signature.outputs
     )

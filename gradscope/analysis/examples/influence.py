@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 
 from gradscope.analysis import describe
-from gradscope.analysis.examples.queries import SameQueries, for_query, open_queries
+from gradscope.analysis.examples.inner import inner_products
+from gradscope.analysis.examples.queries import for_query, open_queries
 from gradscope.analysis.examples.scoring import Scoring, Top, with_checkpoints
 from gradscope.analysis.examples.snapshots import Memo
 from gradscope.analysis.samples import keep_samples
 from gradscope.data import Batch
 from gradscope.engine.objectives import Loss
+from gradscope.engine.request import Results
 from gradscope.errors import GradscopeError, check_count, listing
 from gradscope.models.patterns import Patterns
 from gradscope.run.job import Step, as_arrays
 from gradscope.run.loop import run
 from gradscope.run.reducers import Size, Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Key, Result, Writer
+from gradscope.store import Result, Writer
 
 _MOST_SCORES = 2**24  # in one step
 
@@ -80,11 +82,10 @@ class Influence(Scoring):
         choice = {name.removeprefix("query_"): value for name, value in choice.items()}
         self._queries = queries = open_queries(setup, query, choice)
         self._close = weakref.finalize(self, queries.close)
-        # The norms are what verifies a projection's rules.
-        super().__init__(setup, weights, checkpoints, "norms" if project else "full", project)
+        super().__init__(setup, weights, checkpoints, None if project else "inner", project)
         self._top, self._project = top, project
-        self._same = SameQueries(np.array(queries.fingerprint()))
-        self._memo = Memo()
+        self.fingerprints["query"] = queries.fingerprint()
+        self._memo: Memo[Results] = Memo()
 
     @classmethod
     def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
@@ -107,11 +108,10 @@ class Influence(Scoring):
             for number in self.snapshots:
                 with self.snapshots.at(number):
                     step, results = self.run(batch)
-                    rows = _matrices(results)
                     for start in range(0, len(total), size):
                         make = partial(self._query_gradients, start, start + size)
-                        for a, b in zip(self._memo.get((number, start), make), rows, strict=True):
-                            total[start : start + size] += a @ b.T
+                        queries = self._memo.get((number, start), make)
+                        total[start : start + size] += inner_products(queries, results)
             scores = total.astype(self.dtype)
         if self.snapshots.paths:
             step.rows["examples", "loss"] = self.predictions.losses(batch)
@@ -122,14 +122,13 @@ class Influence(Scoring):
             ("helps",): Top.of(self._top, scores, batch.index),
             ("hurts",): Top.of(self._top, -scores, batch.index),
             ("size",): Size.of(np.where(finite.any(axis=0), squares, np.nan), batch.index),
-            ("queries",): self._same,
         }
         return step
 
-    def _query_gradients(self, start: int, stop: int) -> list[np.ndarray]:
+    def _query_gradients(self, start: int, stop: int) -> Results:
         # Queries of another length, or with no sample weights, get a program of their own.
         batch = self._queries.read(start, stop)
-        return _matrices(as_arrays(self.engine.run(self.program.request, batch)))
+        return as_arrays(self.engine.run(self.program.request, self.engine.feed(batch)))
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         queries, signature = self._queries, self.engine.signature
@@ -181,9 +180,3 @@ class Influence(Scoring):
                 f"The scores compare gradients of {self.engine.objective.description}, not of the "
                 "loss: read 'helps' as 'points the same way', and 'hurts' as the opposite."
             )
-
-
-def _matrices(results: dict[Key, np.ndarray]) -> list[np.ndarray]:
-    """A matrix for each weight, or the one projection, with a row for each example."""
-    kept = (value for key, value in results.items() if key[0] in ("per_example", "projected"))
-    return [value.reshape(len(value), -1) for value in kept]

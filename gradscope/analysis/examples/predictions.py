@@ -22,15 +22,15 @@ class Predictions:
         self._program = setup.program(Request(outputs=self._brief))
 
     def losses(self, batch: Batch) -> np.ndarray:
-        return np.asarray(self._program(self._engine.feed(batch))["examples", "loss"])
+        return np.asarray(self._program(self._engine.feed(batch)).loss)
 
     def describe(self, data: Data, position: int) -> dict[str, Any]:
         batch = data.read(position, position + 1)
-        results = as_arrays(self._engine.run(self._program.request, batch))
-        output = results.get(("output", self._output.name))
+        results = as_arrays(self._engine.run(self._program.request, self._engine.feed(batch)))
+        output = results.outputs.get(self._output.name)
         return {
             "row": int(batch.index[0]),
-            "loss": float(results["examples", "loss"][0]),
+            "loss": float(results.loss[0]),
             "label": self.label(batch),
             "prediction": None if output is None else self._prediction(output.ravel()),
         }

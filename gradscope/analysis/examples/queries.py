@@ -1,17 +1,15 @@
 """The rows that `influence` explains, read as the training data is."""
 
 import os
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gradscope.data import Batch, Data, DataOptions, open_source
 from gradscope.errors import GradscopeError, listing
 from gradscope.run.options import Options
-from gradscope.run.reducers import Reducer
 from gradscope.run.setup import Setup
-from gradscope.store.target import Stopped
 
 
 def open_queries(setup: Setup, query: Any, choice: dict[str, Any]) -> Data:
@@ -92,18 +90,3 @@ class _Renumbered(Data):
         if y.dtype.kind == "f" and y.ndim == 2 and y.shape[1] > 1:  # one-hot
             return np.eye(y.shape[1], dtype=y.dtype)[self._numbers[y.argmax(axis=1)]]
         return self._numbers[y.astype(int)].astype(y.dtype)
-
-
-@dataclass(frozen=True)
-class SameQueries(Reducer):
-    """A folder or a live dataset has no file to compare, so each step carries its fingerprint."""
-
-    fingerprint: np.ndarray
-
-    def merge(self, other: Self) -> Self:
-        if self.fingerprint != other.fingerprint:
-            raise Stopped(
-                "the query has changed since the first rows were scored.\n"
-                "Give it as it was, or leave out --resume to start afresh."
-            )
-        return self

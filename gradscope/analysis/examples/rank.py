@@ -7,13 +7,14 @@ import numpy as np
 from gradscope.analysis.examples.scoring import Scoring, Top, with_checkpoints
 from gradscope.analysis.samples import keep_samples
 from gradscope.data import Batch
+from gradscope.engine.request import Results
 from gradscope.errors import GradscopeError, check_choice, check_count
 from gradscope.models.patterns import Patterns
 from gradscope.run.job import Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Size, Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Key, Result, Writer
+from gradscope.store import Result, Writer
 
 
 def rank(
@@ -53,8 +54,8 @@ class Rank(Scoring):
         self._by, self._top = by.replace("-", "_"), top
 
     def step(self, batch: Batch) -> Step:
-        step, norms = self.run(batch)
-        squares = _squares(norms)
+        step, results = self.run(batch)
+        squares = _squares(results)
         scores = {"norm": np.sqrt(squares), "self_influence": squares}
         if self.snapshots.paths:
             scores["self_influence"] = np.zeros(len(batch))
@@ -81,5 +82,5 @@ class Rank(Scoring):
         self.remark(writer, totals["size",])
 
 
-def _squares(norms: dict[Key, np.ndarray]) -> np.ndarray:
-    return np.square(list(norms.values()), dtype=np.float64).sum(axis=0)
+def _squares(results: Results) -> np.ndarray:
+    return np.square(list(results.norms.values()), dtype=np.float64).sum(axis=0)

@@ -14,7 +14,7 @@ from gradscope.analysis.examples.snapshots import Snapshots
 from gradscope.engine.request import Form, Request
 from gradscope.errors import GradscopeError, listing
 from gradscope.models.loading import copy_model, open_model
-from gradscope.models.patterns import Patterns
+from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.run.job import Job
 from gradscope.run.reducers import Reducer, Size
 from gradscope.run.setup import Setup
@@ -62,13 +62,15 @@ class Scoring(Job):
         setup: Setup,
         weights: Patterns,
         checkpoints: list[str] | None,
-        form: Form,
+        form: Form | None,
         project: int | None = None,
     ) -> None:
         super().__init__(setup)
-        chosen, self._left_out = self.engine.weights(weights, setup.options.include_frozen)
-        self.program = setup.program(Request(chosen, frozenset([form]), project))
-        reasons = describe.weight_reasons(self.program)
+        chosen, self._left_out = choose_weights(
+            self.engine.names, weights, setup.options.include_frozen
+        )
+        self.program = setup.program(Request(chosen, frozenset([form] if form else []), project))
+        reasons = self.program.plan.remarks.no_gradient
         if len(reasons) == len(chosen):
             raise GradscopeError(
                 f"none of the chosen weights has a gradient ({chosen[0]}: {reasons[chosen[0]]}).\n"
@@ -101,4 +103,4 @@ class Scoring(Job):
             writer.warn(
                 f"Scores are {problem}." + " Those rows are not listed." * bool(size.bad_rows)
             )
-        describe.note_slow_path(writer, self.program)
+        describe.note_method(writer, self.setup, self.program)

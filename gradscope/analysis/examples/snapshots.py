@@ -4,11 +4,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from gradscope.engine.engine import Engine
+from gradscope.engine.graphs import Tree, tensors_in
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import is_a
 from gradscope.models.loading import load_weights_into
@@ -16,19 +17,21 @@ from gradscope.models.loading import load_weights_into
 MEMO_BYTES = 512 * 2**20
 
 
-class Memo:
+class Memo(Generic[Tree]):
     """Keeps what it is first asked for, until it is full. The rest is made anew each time."""
 
     def __init__(self) -> None:
-        self._kept: dict[Hashable, list[np.ndarray]] = {}
+        self._kept: dict[Hashable, Tree] = {}
         self._room = MEMO_BYTES
 
-    def get(self, key: Hashable, make: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+    def get(self, key: Hashable, make: Callable[[], Tree]) -> Tree:
         if key in self._kept:
             return self._kept[key]
         arrays = make()
         # The first is kept whatever its size: it has to fit in memory once anyway.
-        if (nbytes := sum(array.nbytes for array in arrays)) <= self._room or not self._kept:
+        if (
+            nbytes := sum(array.nbytes for array in tensors_in(arrays))
+        ) <= self._room or not self._kept:
             self._kept[key] = arrays
             self._room -= nbytes
         return arrays
@@ -39,10 +42,10 @@ class Snapshots:
 
     def __init__(self, engine: Engine, paths: Sequence[str] | None) -> None:
         self.paths = [Path(path) for path in paths or ()]
-        self._model, self._names = engine.subject.model, engine.names
+        self._model, self._names = engine.network.model, engine.names
         self._variables = [weight.variable for weight in engine.names.weights.values()]
         self._own = self._values() if self.paths else []
-        self._memo = Memo()
+        self._memo: Memo[list[np.ndarray]] = Memo()
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(len(self.paths) or 1))

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from gradscope.analysis import describe
 from gradscope.analysis.aggregate import Aggregate
-from gradscope.engine.graphs import Tensors, Traced
+from gradscope.engine.graphs import Traced
 from gradscope.errors import GradscopeError
 from gradscope.models.patterns import Patterns
 from gradscope.run.options import Options
@@ -34,45 +34,44 @@ class Probe(Aggregate):
 
     def __init__(self, setup: Setup, weights: Patterns, reduction: str) -> None:
         super().__init__(setup, weights, reduction, stats=False)
-        self._values = Traced(self._trace_values, {}, rows=None)
-        self._trial = self.engine.feed(setup.first(self.batch_size))
+        self._values = Traced(self._trace_values, None, rows=None)
+        self._trial = self.engine.feed(setup.first())
 
     def read(self) -> Reading:
         data, progress = self.setup.data, self.setup.options.progress
-        self.program.prepare(self._trial)  # again only if all-zero gradients proved nothing
         totals: Totals = {}
         loss = 0.0
         with np.errstate(all="ignore"):
             for start in range(0, len(data), self.batch_size):
                 batch = data.read(start, start + self.batch_size)
-                step = self.step(batch)
+                step = self.step_within_memory(batch)
                 totals = merged(totals, step.totals)
                 loss += step.rows["examples", "loss"].sum(dtype=np.float64)
                 if progress:
                     progress.advance(len(batch))
             reduced = self._reduced(totals, self.engine.penalty(self.weights, self._trial))
             gradients = {name: np.asarray(value, self.dtype) for name, value in reduced.items()}
-        values = {key[0]: np.array(value) for key, value in self._values({}).items()}
+        values = {name: np.array(value) for name, value in self._values(None).items()}
         return Reading(loss / len(data), gradients, {name: values[name] for name in gradients})
 
     def describe(self, writer: Writer, measured: Container[str]) -> None:
         """Say what a history cannot: the rows, the remarks, and why weights are not `measured`."""
         writer.put(("examples", "index"), self.setup.data.index)
         self.setup.add_remarks(writer)
-        for name, reason in (self.left_out | describe.weight_reasons(self.program)).items():
+        for name, reason in (self.left_out | self.program.plan.remarks.no_gradient).items():
             if name not in measured:
                 attributes = describe.weight_attributes(self.engine, name)
                 writer.describe(("history", "norm", name), **attributes)
                 writer.missing(("history", "norm", name), reason)
         if self.reduction != "batch":
-            describe.note_slow_path(writer, self.program)
+            describe.note_method(writer, self.setup, self.program)
             self._compare_with_batch(writer)
 
-    def _trace_values(self, _: Tensors) -> Tensors:
+    def _trace_values(self, _: None) -> dict[str, tf.Tensor]:
         """All the weights in one call: reading each eagerly would be slower."""
         variables = {name: self.engine.names.weights[name].variable for name in self.weights}
-        dtype = self.engine.subject.dtype
-        return {(name,): tf.cast(value.read_value(), dtype) for name, value in variables.items()}
+        dtype = self.engine.network.dtype
+        return {name: tf.cast(value.read_value(), dtype) for name, value in variables.items()}
 
 
 def probe_options(given: dict[str, Any]) -> Options:

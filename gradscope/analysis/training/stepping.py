@@ -36,7 +36,7 @@ def training_step(setup: Setup) -> Callable[[], None]:
     def as_outputs(flat: list[Any]) -> Any:
         if all(value is None for value in flat):
             return None
-        return dialect.tree_of(model).pack_sequence_as(engine.survey.run.structure, flat)
+        return dialect.tree_of(model).pack_sequence_as(engine.structure.run.nested, flat)
 
     if options.loss is not None or options.from_logits is not None:
         # The steps must descend the loss whose gradient is shown.
@@ -45,12 +45,9 @@ def training_step(setup: Setup) -> Callable[[], None]:
         chosen = {"loss": [loss and loss.function for loss in losses], "loss_weights": weights}
         compile_model(model, {k: as_outputs(v) for k, v in chosen.items()}, model.optimizer)
 
-    feed, signature = engine.feed(setup.first(len(setup.data))), engine.signature
-    inputs = [feed["x", port.name] for port in signature.inputs]
-    x = ports.pack_inputs(model, engine.subject.example, inputs)
-    labels = [feed.get(("y", output.name)) for output in signature.outputs]
-    weights = [feed.get(("w", output.name)) for output in signature.outputs]
-    y, sample_weight = as_outputs(labels), as_outputs(weights)
+    feed = engine.feed(setup.first(len(setup.data)))
+    x = ports.pack_inputs(model, engine.network.example, feed.x)
+    y, sample_weight = as_outputs(list(feed.y)), as_outputs(list(feed.sample_weight))
 
     def step() -> None:
         with explained("the training step failed"):

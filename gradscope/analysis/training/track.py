@@ -99,8 +99,8 @@ def _at_checkpoints(
     for path in paths:
         load_weights_into(setup.opened.model, path)
         if (constants := _constants(setup)) != traced:
-            subject = setup.engine.subject
-            setup.engine = Engine(subject.model, subject.example, subject.settings)
+            network = setup.engine.network
+            setup.engine = Engine(network.model, network.example, network.settings)
             probe, traced = None, constants
         probe = probe or Probe(setup, weights, reduction)
         yield probe

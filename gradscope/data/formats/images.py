@@ -15,8 +15,8 @@ from gradscope.data.contents import Contents, Inputs
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.options import DataOptions
-from gradscope.data.spec import Input, Output
 from gradscope.errors import GradscopeError, listing, missing_extra
+from gradscope.spec import Input, Output
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,0 +1,356 @@
+"""How each common operation of one row runs on many rows.
+
+A rule takes the operation and its inputs, of which at least one is `Batched`. It returns results
+with the row as a new first axis, or `Batched` ones, or None to leave the case to tf.vectorized_map.
+"""
+
+import math
+import string
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from gradscope.engine import graphs
+from gradscope.engine.convolution import FILTER_GRADIENTS, Convolution
+from gradscope.engine.graphs import Shape, remake
+
+
+class Batched:
+    """A tensor of `shape` for each of `count` rows, one after another in `tensor`."""
+
+    def __init__(self, tensor: tf.Tensor, shape: Shape, count: tf.Tensor) -> None:
+        self.tensor, self.shape, self.count = tensor, shape, count
+
+    def view(self, *shape: int) -> tf.Tensor:
+        same = self.tensor.shape[1:] == shape
+        return self.tensor if same else tf.reshape(self.tensor, (-1, *shape))
+
+    @property
+    def stacked(self) -> tf.Tensor:
+        return self.view(*self.shape)
+
+    @property
+    def folded(self) -> tf.Tensor:
+        """With the rows joined along their own first axis, as in an ordinary batch."""
+        return self.view(*self.shape[1:])
+
+    def holding(self, tensor: tf.Tensor, shape: Sequence[int]) -> "Batched":
+        return Batched(tensor, tuple(map(int, shape)), self.count)
+
+
+# A value that is not `Batched` is the same for every row. An array is known while tracing.
+Value: TypeAlias = Batched | tf.Tensor | np.ndarray
+Result: TypeAlias = Batched | tf.Tensor | Sequence[Batched | tf.Tensor] | None
+
+
+def batched(value: Value, count: tf.Tensor) -> Batched:
+    if isinstance(value, Batched):
+        return value
+    shape = tuple(value.shape)
+    return Batched(tf.broadcast_to(value, [count, *shape]), shape, count)
+
+
+def _first(inputs: Sequence[Value]) -> Batched:
+    return next(value for value in inputs if isinstance(value, Batched))
+
+
+def _arrays(*values: Value) -> bool:
+    return all(isinstance(value, np.ndarray) for value in values)
+
+
+def _aligned(value: Value, rank: int) -> Shape:
+    return (1,) * (rank - len(value.shape)) + tuple(value.shape)
+
+
+def _reshape(op: tf.Operation, x: Value, *rest: Value) -> Result:
+    shape = op.outputs[0].shape
+    if not isinstance(x, Batched):
+        return None
+    if op.type == "Reshape" and isinstance(rest[0], np.ndarray):
+        shape = tf.TensorShape(np.broadcast_to(0, x.shape).reshape(rest[0]).shape)
+    elif op.type == "ExpandDims" and isinstance(rest[0], np.ndarray):
+        shape = tf.TensorShape(np.expand_dims(np.broadcast_to(0, x.shape), rest[0].item()).shape)
+    elif op.type == "EnsureShape":
+        return x
+    return x.holding(x.tensor, shape) if shape.is_fully_defined() else None
+
+
+def _elementwise(op: tf.Operation, *inputs: Value) -> Result:
+    if not all(None not in tuple(value.shape) for value in inputs):
+        return None
+    shape = np.broadcast_shapes(*(tuple(value.shape) for value in inputs))
+    skip = int(shape[:1] == (1,))  # the rows take the place of a first axis of 1
+    views = [
+        x.view(*_aligned(x, len(shape))[skip:]) if isinstance(x, Batched) else x for x in inputs
+    ]
+    return _first(inputs).holding(remake(op, views)[0], shape)
+
+
+def _same_shapes(op: tf.Operation, *inputs: Value) -> Result:
+    """An elementwise operation that does not broadcast."""
+    if len({tuple(value.shape) for value in inputs}) > 1:
+        return None
+    return _elementwise(op, *(batched(value, _first(inputs).count) for value in inputs))
+
+
+def _lookup(op: tf.Operation, table: Value, keys: Value, default: Value) -> Result:
+    if isinstance(keys, Batched) and not isinstance(default, Batched) and not len(default.shape):
+        return remake(op, [table, keys.stacked, default])
+    return None
+
+
+def _folding(places: Sequence[int], op: tf.Operation, *inputs: Value) -> Result:
+    """An operation whose inputs at these places are batches already, of images for example."""
+    if any(isinstance(x, Batched) for n, x in enumerate(inputs) if n not in places):
+        return None
+    views, count = list(inputs), _first(inputs).count
+    for place in places:
+        views[place] = (x := batched(inputs[place], count)).folded
+    if len(x.shape) < 2 and len(places) == 1:
+        return None
+    if places[0] == 0:
+        results = remake(op, views)
+    else:  # a gradient, whose first input is the shape of its result
+        shape = inputs[0]
+        if not isinstance(shape, np.ndarray) or len(shape) != len(x.shape):
+            return None
+        results = remake(op, [tf.stack([count * x.shape[0], *shape[1:].tolist()]), *views[1:]])
+        results[0].set_shape((None, *shape[1:]))
+    return [x.holding(result, (x.shape[0], *result.shape[1:])) for result in results]
+
+
+def _bias_gradient(op: tf.Operation, g: Batched) -> Result:
+    if op.get_attr("data_format") != b"NHWC":
+        return None
+    return _reduced(tf.reduce_sum, g, range(len(g.shape) - 1))
+
+
+def _reduce(op: tf.Operation, x: Value, axes: Value) -> Result:
+    if not (isinstance(x, Batched) and isinstance(axes, np.ndarray)):
+        return None
+    gone = {axis % len(x.shape) for axis in axes.ravel().tolist()}
+    result = _reduced(lambda *inputs: remake(op, inputs, keep_dims=False)[0], x, sorted(gone))
+    if op.get_attr("keep_dims"):
+        return x.holding(result.tensor, [1 if n in gone else s for n, s in enumerate(x.shape)])
+    return result
+
+
+def _reduced(reduce: Callable[..., tf.Tensor], x: Batched, axes: Sequence[int]) -> Batched:
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    if math.prod(shape) == math.prod(x.shape):
+        return x.holding(x.tensor, shape)
+    if x.shape[0] == 1:
+        return x.holding(reduce(x.folded, [axis for axis in axes if axis]), shape)
+    return x.holding(reduce(x.stacked, [axis + 1 for axis in axes]), shape)
+
+
+def _after_rows(axes: np.ndarray) -> np.ndarray:
+    return np.where(axes < 0, axes, axes + 1).astype(axes.dtype)
+
+
+def _before(first: int) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda values: np.insert(values, 0, first, axis=0)
+
+
+def _shifting(
+    changes: dict[int, Callable[[np.ndarray], np.ndarray]], op: tf.Operation, *inputs: Value
+) -> Result:
+    """An operation that makes room for the rows when its axes or sizes get these changes."""
+    changes = {place % len(inputs): change for place, change in changes.items()}
+    if not _arrays(*(inputs[place] for place in changes)):
+        return None
+    count = _first(inputs).count
+    views = [
+        changes[n](np.asarray(x)) if n in changes else batched(x, count).stacked
+        for n, x in enumerate(inputs)
+    ]
+    if op.type in ("Pack", "Unpack"):
+        return remake(op, views, axis=_after_rows(np.asarray(op.get_attr("axis"))).item())
+    return remake(op, views)
+
+
+def _transpose(op: tf.Operation, x: Value, order: Value) -> Result:
+    if not (isinstance(x, Batched) and isinstance(order, np.ndarray)):
+        return None
+    long = [axis for axis in (order % len(order)).tolist() if x.shape[axis] > 1]
+    moved = x.tensor
+    if long != sorted(long):
+        squeezed = x.view(*(size for size in x.shape if size > 1))
+        moved = tf.transpose(squeezed, [0, *(sorted(long).index(axis) + 1 for axis in long)])
+    return x.holding(moved, [x.shape[axis] for axis in order])
+
+
+def _broadcast(op: tf.Operation, x: Value, shape: Value) -> Result:
+    if not (isinstance(x, Batched) and isinstance(shape, np.ndarray)):
+        return None
+    sizes, skip = shape.tolist(), int(shape[:1].tolist() == [1])
+    view = x.view(*_aligned(x, len(sizes))[skip:])
+    return x.holding(tf.broadcast_to(view, [x.count, *sizes[skip:]]), sizes)
+
+
+def _strided(op: tf.Operation, *inputs: Value) -> Result:
+    """StridedSlice, or its gradient, which takes a shape first and the gradient last."""
+    first, *bounds = inputs[:4]
+    x = inputs[4] if op.type == "StridedSliceGrad" else first
+    if not (isinstance(x, Batched) and _arrays(*bounds, *inputs[:-4])):
+        return None
+    masks = {
+        f"{name}_mask": op.get_attr(f"{name}_mask") << 1 | (name in ("begin", "end"))
+        for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    }
+    bounds = [_before(n)(np.asarray(x)) for n, x in zip((0, 0, 1), bounds, strict=True)]
+    if op.type == "StridedSlice":
+        return remake(op, [x.stacked, *bounds], **masks)
+    sizes = np.asarray(first).tolist()
+    shape = tf.stack([tf.cast(x.count, op.inputs[0].dtype), *sizes])
+    return x.holding(remake(op, [shape, *bounds, x.stacked], **masks)[0], sizes)
+
+
+def _gather(op: tf.Operation, table: Value, ids: Value, *rest: Value) -> Result:
+    axis, depth = rest[0] if rest else np.array(0), op.get_attr("batch_dims")
+    if not isinstance(axis, np.ndarray) or depth < 0:
+        return None
+    if not isinstance(table, Batched) and isinstance(ids, Batched) and axis == depth == 0:
+        return remake(op, [table, ids.stacked, *rest])
+    if not isinstance(table, Batched):
+        return None
+    if isinstance(ids, Batched) or depth:
+        ids, depth = batched(ids, table.count).stacked, depth + 1
+    return remake(op, [table.stacked, ids, axis % len(table.shape) + 1], batch_dims=depth)
+
+
+def _one_hot(op: tf.Operation, ids: Value, *rest: Value) -> Result:
+    if not (isinstance(ids, Batched) and _arrays(*rest)):
+        return None
+    return remake(
+        op, [ids.stacked, *rest], axis=_after_rows(np.asarray(op.get_attr("axis"))).item()
+    )
+
+
+def _matmul(op: tf.Operation, a: Value, b: Value) -> Result:
+    flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    turn_a, turn_b = map(op.get_attr, flags)
+    if not (op.inputs[0].dtype.is_floating and op.inputs[0].dtype == op.outputs[0].dtype):
+        return None
+    if isinstance(a, Batched) and not isinstance(b, Batched) and len(b.shape) == 2 and not turn_a:
+        product = tf.matmul(a.view(a.shape[-1]), b, transpose_b=turn_b)
+        return a.holding(product, (*a.shape[:-1], product.shape[1]))
+    rank = max(len(a.shape), len(b.shape))
+    views = [x.view(*_aligned(x, rank)) if isinstance(x, Batched) else x for x in (a, b)]
+    return tf.matmul(*views, adjoint_a=turn_a, adjoint_b=turn_b)
+
+
+def _einsum(op: tf.Operation, *inputs: Value) -> Result:
+    *sources, target = subscripts(op)
+    row = next(letter for letter in string.ascii_letters if letter not in "".join(sources))
+    pairs = list(zip(sources, inputs, strict=True))
+    equation = ",".join(row * isinstance(x, Batched) + source for source, x in pairs)
+    views = [x.stacked if isinstance(x, Batched) else x for x in inputs]
+    if "." in op.get_attr("equation").decode() and _broadcasts(pairs):
+        return None
+    return remake(op, views, equation=f"{equation}->{row}{target}")
+
+
+def _broadcasts(pairs: list[tuple[str, Value]]) -> bool:
+    sizes = {item for labels, x in pairs for item in zip(labels, x.shape, strict=True)}
+    return len(sizes) > len(dict(sizes))
+
+
+def subscripts(op: tf.Operation) -> list[str]:
+    """The axes of an Einsum's inputs and of its output, with any ellipsis spelled out."""
+    equation = op.get_attr("equation").decode()
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    parts = equation.replace("->", ",").split(",")
+    ranks = [
+        len(x.shape) - len(p.replace("...", "")) for p, x in zip(parts, op.inputs, strict=False)
+    ]
+    return [
+        part.replace("...", spare[:rank][::-1])
+        for part, rank in zip(parts, [*ranks, max(ranks)], strict=True)
+    ]
+
+
+def _filter_gradient(op: tf.Operation, x: Value, _: Value, g: Value) -> Result:
+    x, g = (batched(value, _first([x, g]).count) for value in (x, g))
+    convolution = Convolution.of(op)
+    return convolution and x.holding(convolution.dense(x.stacked, g.stacked), convolution.shape)
+
+
+def _draw(op: tf.Operation, *inputs: Value) -> Result:
+    """Random numbers from each row's own seed. The loop is traced once for each shape."""
+    if not all(isinstance(value, Batched | np.ndarray) for value in inputs):
+        return None
+    fixed = tuple(
+        None if isinstance(x, Batched) else (x.shape, *x.ravel().tolist()) for x in inputs
+    )
+    key = op.type, fixed, *(t.dtype for t in [*op.inputs, *op.outputs])
+
+    def one(rows: list[tf.Tensor]) -> list[tf.Tensor]:
+        given = iter(rows)
+        return remake(op, [next(given) if isinstance(x, Batched) else x for x in inputs])
+
+    def loop(*rows: tf.Tensor) -> list[tf.Tensor]:
+        return tf.map_fn(one, list(rows), fn_output_signature=[t.dtype for t in op.outputs])
+
+    loops = graphs.current_graph().get_collection_ref(key)
+    loops[:] = loops or [tf.function(loop, autograph=False)]
+    return loops[0](*(value.stacked for value in inputs if isinstance(value, Batched)))
+
+
+_ELEMENTWISE = """
+    Abs Add AddV2 AsString BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics Cos Div
+    DivNoNan Elu Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsFinite
+    IsInf IsNan LeakyRelu Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum
+    Mul MulNoNan Neg NotEqual Pow RealDiv Reciprocal Relu Relu6 Round Rsqrt SelectV2 Selu Sigmoid
+    Sign Sin Softplus Softsign Sqrt Square SquaredDifference StringToHashBucketFast Sub Tanh Xdivy
+    Xlog1py Xlogy
+"""
+_SAME_SHAPES = """
+    AddN EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad Select SeluGrad
+    SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad TanhGrad
+"""
+_FOLDING = {
+    (0,): """
+        AvgPool AvgPool3D BiasAdd Conv2D Conv3D DepthToSpace DepthwiseConv2dNative LogSoftmax
+        MaxPool MaxPool3D ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad Softmax
+        SpaceToDepth
+    """,
+    (0, 1): "ResizeBilinearGrad SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
+    (0, 1, 2): "MaxPool3DGrad MaxPoolGrad",
+    (1,): "AvgPool3DGrad AvgPoolGrad",
+    (2,): "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
+}
+_SHIFTING: dict[str, dict[int, Callable[[np.ndarray], np.ndarray]]] = {
+    **{name: {-1: _after_rows} for name in ("ArgMax", "ArgMin", "ConcatV2", "Cumsum", "ReverseV2")},
+    "MirrorPad": {1: _before(0)},
+    "Pack": {},
+    "Pad": {1: _before(0)},
+    "Slice": {1: _before(0), 2: _before(-1)},
+    "Split": {0: _after_rows},
+    "SplitV": {1: np.asarray, 2: _after_rows},
+    "Tile": {1: _before(1)},
+    "Unpack": {},
+}
+
+RULES: dict[str, Callable[..., Result]] = {
+    **dict.fromkeys(graphs.RESHAPING_OPS, _reshape),
+    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(_SAME_SHAPES.split(), _same_shapes),
+    **{name: partial(_folding, at) for at, names in _FOLDING.items() for name in names.split()},
+    **{name: partial(_shifting, changes) for name, changes in _SHIFTING.items()},
+    **dict.fromkeys(["All", "Any", "Max", "Mean", "Min", "Prod", "Sum"], _reduce),
+    **dict.fromkeys(["BatchMatMulV2", "BatchMatMulV3", "MatMul"], _matmul),
+    **dict.fromkeys(FILTER_GRADIENTS, _filter_gradient),
+    **dict.fromkeys(["GatherV2", "ResourceGather"], _gather),
+    **dict.fromkeys(["StridedSlice", "StridedSliceGrad"], _strided),
+    **{f"StatelessRandom{name}": _draw for name in ("GetKeyCounter", "NormalV2", "UniformV2")},
+    "BiasAddGrad": _bias_gradient,
+    "BroadcastTo": _broadcast,
+    "Einsum": _einsum,
+    "LookupTableFindV2": _lookup,
+    "OneHot": _one_hot,
+    "Transpose": _transpose,
+}

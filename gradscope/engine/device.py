@@ -1,0 +1,61 @@
+"""The device that TensorFlow computes on: its cores, its memory and its precision."""
+
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+import tensorflow as tf
+
+_MOST_MAIN_MEMORY = 512 * 2**20  # larger batches are no faster on a CPU
+_mutex = threading.Lock()
+_tf32_was: list[bool] = []  # one for each open `full_precision`, in any thread
+
+
+def on_cpu() -> bool:
+    return not tf.config.get_visible_devices("GPU")
+
+
+@cache
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    given = tf.config.threading.get_intra_op_parallelism_threads()
+    return int(given or os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or allowed or 1
+
+
+@cache
+def pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cores(), "gradscope-core")
+
+
+def memory() -> int:
+    """The bytes that one batch may take."""
+    if not on_cpu():
+        return _memory_limit("GPU") // 4  # the rest is for weights, and for kernels' workspaces
+    try:
+        return min(_MOST_MAIN_MEMORY, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
+    except (AttributeError, ValueError):  # no sysconf on Windows
+        return _MOST_MAIN_MEMORY
+
+
+@cache
+def _memory_limit(kind: str) -> int:
+    from tensorflow.python.client.device_lib import list_local_devices
+
+    return next(int(d.memory_limit) for d in list_local_devices() if d.device_type == kind)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn TF32 off. A GPU uses its 10 bits for some shapes only, so the batch would matter."""
+    config = tf.config.experimental
+    with _mutex:
+        _tf32_was.append(config.tensor_float_32_execution_enabled())
+        config.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        with _mutex:
+            config.enable_tensor_float_32_execution(_tf32_was.pop())

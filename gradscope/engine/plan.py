@@ -1,0 +1,125 @@
+"""The graph of one row. It defines every result, and says what has no gradient and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import tensorflow as tf
+
+from gradscope.engine import graphs, reasons
+from gradscope.engine.factoring import Factoring
+from gradscope.engine.factors import Gradient
+from gradscope.engine.graphs import Traced
+from gradscope.engine.objectives import ClassScore, Objective
+from gradscope.engine.request import Place, Request, Results
+from gradscope.engine.sites import Site, find_sites, hooks_for
+from gradscope.engine.vectorize import rowwise_ops
+from gradscope.models.dialect import is_float
+from gradscope.models.forward import Feed, Forward, forward
+
+
+@dataclass(frozen=True)
+class Remarks:
+    no_gradient: dict[str, str] = field(default_factory=dict)  # the reason, by weight
+    formed: dict[str, str] = field(default_factory=dict)  # why a weight has no cheaper factors
+    sparse: set[str] = field(default_factory=set)  # weights for which TensorFlow has IndexedSlices
+    missing: dict[Place, str] = field(default_factory=dict)
+    notes: dict[Place, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    row: Traced[Feed, Results]  # every tensor that it takes or gives has a first axis of 1
+    run: Forward
+    remarks: Remarks
+
+
+def make_plan(objective: Objective, request: Request, like: Feed) -> Plan:
+    runs, remarks = [], Remarks()
+
+    def one_row(feed: Feed) -> Results:
+        with forward(objective.network, feed, hooks_for(objective, request, feed)) as run:
+            runs.append(run)
+            values = objective.values(run)
+            sites = find_sites(run, objective, request, values)
+            results = _values(run, objective, request, sites)
+        loss = tf.add_n(list(values.values()))
+        gradients = _at_weights(run, request.weights, loss, remarks)
+        at_sites = _at_sites(run, sites, values, remarks)
+        return replace(results, loss=loss, gradients=gradients, sites=at_sites)
+
+    return Plan(Traced(one_row, like, rows=1), runs[-1], remarks)
+
+
+def _at_weights(
+    run: Forward, names: tuple[str, ...], loss: tf.Tensor, remarks: Remarks
+) -> dict[str, Gradient]:
+    weights = run.network.names.weights
+    handles = [graphs.handle_of(weights[name].variable) for name in names]
+    if not handles:
+        return {}
+    from_data = graphs.downstream(run.feed.x)
+    from_weights = graphs.downstream(handles) - from_data
+    uses = [op for op in from_data if any(x.op in from_weights for x in op.inputs)]
+    outputs = [tensor for op in uses for tensor in op.outputs if is_float(tensor)]
+    found = tf.gradients(loss, [*handles, *outputs])
+    remarks.sparse.update(n for n, g in zip(names, found, strict=False) if _is_slices(g))
+    at_weights = [None if g is None else tf.convert_to_tensor(g) for g in found[: len(names)]]
+    at_uses = [g.values if _is_slices(g) else g for g in found[len(names) :] if g is not None]
+    at_uses += [op.outputs[0] for op in rowwise_ops(run.graph)]
+
+    factoring, gradients = Factoring(at_uses, run.network.dtype), {}
+    for name, handle, tensor in zip(names, handles, at_weights, strict=True):
+        if tensor is None:
+            remarks.no_gradient[name] = reasons.why_none(run, [handle], loss)
+            continue
+        gradients[name], cause = factoring.gradient(tensor, weights[name].shape)
+        if cause:
+            remarks.formed[name] = cause
+    return gradients
+
+
+def _at_sites(
+    run: Forward, sites: Mapping[Place, Site], values: Mapping[str, tf.Tensor], remarks: Remarks
+) -> dict[Place, tf.Tensor]:
+    results = {}
+    sources = [tensor for site in sites.values() for tensor in site.tensors]
+    for layer, value in values.items():
+        gradients = iter(tf.gradients(value, sources) if sources else [])
+        for place, site in sites.items():
+            place = place._replace(of=layer)
+            parts = [part for part in (next(gradients) for _ in site.tensors) if part is not None]
+            if not parts:
+                remarks.missing[place] = site.reason or reasons.why_none(run, site.tensors, value)
+                continue
+            parts = [tf.reshape(part, tf.shape(site.value)) for part in parts]
+            results[place] = _as_row(tf.add_n([tf.cast(part, run.network.dtype) for part in parts]))
+            if site.note:
+                remarks.notes[place] = site.note
+    return results
+
+
+def _values(
+    run: Forward, objective: Objective, request: Request, sites: Mapping[Place, Site]
+) -> Results:
+    """The results that need no gradient."""
+    dtype, results = run.network.dtype, Results(loss=None)
+    for place, site in sites.items():
+        if request.values and site.tensors:
+            results.values[place] = _as_row(tf.cast(site.value, dtype))
+    for name, output in zip(objective.structure.output_names, run.outputs, strict=True):
+        if request.outputs and is_float(output):
+            results.outputs[name] = _as_row(tf.cast(output, dtype))
+    if request.values and isinstance(objective, ClassScore):
+        return replace(results, classes=_as_row(objective.classes(run)))
+    return results
+
+
+def _as_row(value: tf.Tensor) -> tf.Tensor:
+    """A layer may see a row as several, or have no row axis."""
+    if value.shape.rank is None or value.shape[:1].as_list() == [None]:
+        return tf.ensure_shape(value, value.shape[:1].merge_with([1]).concatenate(value.shape[1:]))
+    return value if value.shape[:1] == [1] else value[None]
+
+
+def _is_slices(gradient: object) -> bool:
+    return isinstance(gradient, tf.IndexedSlices)

@@ -1,0 +1,209 @@
+"""A first trace on a batch of one, to learn what the model takes, gives and does."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Literal, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from gradscope.engine import device, graphs, recurrent
+from gradscope.engine.failures import explained
+from gradscope.engine.graphs import Traced
+from gradscope.engine.vectorize import rowwise
+from gradscope.models import dialect, ports
+from gradscope.models.dialect import is_float
+from gradscope.models.forward import Feed, Forward, Hooks, forward
+from gradscope.models.isolation import is_stateful
+from gradscope.models.network import Network
+from gradscope.spec import Input
+
+Item = TypeVar("Item")
+
+_SCALING_OPS = {"Mul", "RealDiv", "Sub", "DivNoNan"}
+_UNSEEDED_OPS = {
+    "Multinomial",
+    "RandomGamma",
+    "RandomPoissonV2",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "RngReadAndSkip",
+    "TruncatedNormal",
+}
+_WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "RngReadAndSkip"}
+
+
+class Structure:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.hooks = Hooks(loop=recurrent.run, tokenise=_tokenise)  # for every pass over one row
+        declared = ports.declared_inputs(network.model)
+        if declared is None:
+            arrays = ports.flatten_example(network.example)
+            inputs = [Input(name, None, _dtype(array, network)) for name, array in arrays.items()]
+            shapes = [array.shape[1:] for array in arrays.values()]
+        else:
+            inputs, shapes = list(declared), [np.shape(array)[1:] for array in network.example]
+
+        with explained(f"the model cannot run on rows of shape {', '.join(map(str, shapes))}"):
+            try:
+                self.run = self._trace(inputs, shapes)
+            except (TypeError, ValueError):
+                if declared or not any(tf.as_dtype(port.dtype).is_integer for port in inputs):
+                    raise
+                inputs = [_as_float(port, network) for port in inputs]  # integer pixels
+                self.run = self._trace(inputs, shapes)
+
+        run = self.run
+        network.names.called = list(run.calls)
+        self.output_names = ports.output_names(network.model, run.nested)
+        from_data = graphs.downstream(run.feed.x)
+        self.constant_terms = {n for n, t in enumerate(run.terms) if t.op not in from_data}
+        self.hooks = replace(self.hooks, constant_terms=self.constant_terms)
+        # A recurrent layer draws its dropout masks even in inference, where it does not use them.
+        results = [value for value in [*run.outputs, *run.terms] if isinstance(value, tf.Tensor)]
+        self.seeded = run.feed.index.op in graphs.upstream(results)
+        self._stand_ins: dict[str, dict[str, tuple[str, int]]] = {}
+        self.op_types = {node.op for node in graphs.nodes(run.graph)}
+        self.inputs = tuple(map(self._described, inputs, run.feed.x))
+
+    def _trace(self, inputs: list[Input], shapes: list[tuple[int, ...]]) -> Forward:
+        runs = []
+
+        def call(feed: Feed) -> list[tf.Tensor]:
+            with forward(self.network, feed, self.hooks) as run:
+                runs.append(run)
+            return list(filter(is_float, run.outputs))
+
+        pairs = zip(inputs, shapes, strict=True)
+        like = Feed(
+            tf.zeros(0, tf.int64), tuple(tf.zeros((0, *s), port.dtype) for port, s in pairs)
+        )
+        self.traced = Traced(call, like, rows=1)
+        return runs[-1]
+
+    def _described(self, port: Input, x: tf.Tensor) -> Input:
+        copies = graphs.copies(x)
+        sizes = [
+            call.layer.input_dim
+            for calls in self.run.calls.values()
+            for call in calls
+            if dialect.is_a(call.layer, "Embedding") and any(call.input is c for c in copies)
+        ]
+        rescales = any(op.type in _SCALING_OPS for c in copies for op in c.consumers()) or any(
+            dialect.is_a(layer, "Rescaling", "Normalization")
+            for layer in self.network.names.layers.values()
+        )
+        return replace(port, vocabulary=min(sizes, default=None), rescales=rescales)
+
+    def stand_ins(self, name: str) -> dict[str, tuple[str, int]]:
+        """For an input of ids, the (layer, call number) of each embedding that stands in for it."""
+        if name not in self._stand_ins:
+            x = self.run.feed.x[[port.name for port in self.inputs].index(name)]
+            self._stand_ins[name] = numbered(name, self._embeddings(x))
+        return self._stand_ins[name]
+
+    def _embeddings(self, x: tf.Tensor) -> list[tuple[str, int]]:
+        if is_float(x) and graphs.has_gradient_path(x, self.run.outputs):
+            return []
+        reached = graphs.downstream([x])
+        return [
+            (layer, number)
+            for layer, calls in self.run.calls.items()
+            for number, call in enumerate(calls)
+            if dialect.is_a(call.layer, "Embedding")
+            and is_float(call.outputs[0])
+            and call.input.op in reached
+            and call.outputs[0].shape.rank == call.input.shape.rank + 1  # not a tied output layer
+        ]
+
+    def activation(self, position: int) -> Literal["softmax", "sigmoid"] | None:
+        """The final activation of an output, where Keras would see through it to the logits."""
+        output = self.run.outputs[position]
+        if dialect.logits_of(output) is None:
+            return None
+        return "sigmoid" if graphs.origin(output).op.type == "Sigmoid" else "softmax"
+
+    @property
+    def has_own_terms(self) -> bool:
+        """Whether some `add_loss` term is one number for the batch, with no row's share known."""
+        return len(self.run.terms) - len(self.constant_terms) > self.run.activities
+
+    @property
+    def unseeded(self) -> bool:
+        return bool(self.op_types & _UNSEEDED_OPS)
+
+    @property
+    def written(self) -> list[tf.Variable]:
+        """Variables that the model's own code may assign to, behind Keras's back."""
+        return list(self.run.graph.variables) if self.op_types & _WRITING_OPS else []
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Around each run: use full precision, and put back what the model's own code assigns."""
+        before = [(variable, tf.raw_ops.DeepCopy(x=variable)) for variable in self.written]
+        try:
+            with device.full_precision():
+                yield
+        finally:
+            for variable, value in before:
+                variable.assign(value)
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.constant_terms) or dialect.has_regularizers(self.network.names.everything)
+
+    @property
+    def precision(self) -> int:
+        """The size in bytes of the coarsest floats that a layer gives."""
+        outputs = (t for calls in self.run.calls.values() for call in calls for t in call.outputs)
+        return min([self.network.dtype.size, *(t.dtype.size for t in outputs if is_float(t))])
+
+    def warnings(self) -> list[str]:
+        found = []
+        if any(map(is_stateful, self.network.names.layers.values())):
+            found.append(
+                "A stateful RNN starts from a zero state for each row, to keep rows apart."
+            )
+        if self.unseeded:
+            found.append(
+                "The model draws from tf.random, which --seed does not control, so results differ "
+                "from run to run. Draws from keras.random are repeatable."
+            )
+        if self.written:
+            found.append(
+                "The model assigns to its variables as it runs. They are put back after each "
+                "batch, but within a batch a row may see what an earlier row wrote."
+            )
+        return found
+
+
+def _tokenise(call: Callable[[tf.Tensor], tf.Tensor], text: tf.Tensor) -> tf.Tensor:
+    """A tokeniser keeps rows apart, though the shapes inside it depend on the text."""
+    if isinstance(text, tf.Tensor) and text.shape.is_fully_defined():
+        spec = tf.TensorSpec((None, *text.shape[1:]), text.dtype)
+        function = tf.function(lambda x: [call(x)], autograph=False).get_concrete_function(spec)
+        result = function.structured_outputs[0]
+        if isinstance(result, tf.Tensor) and result.shape[1:].is_fully_defined():
+            return rowwise(function, text)[0]
+    return call(text)
+
+
+def numbered(name: str, items: list[Item]) -> dict[str, Item]:
+    """Name a layer's several calls or outputs name:0, name:1 and so on."""
+    if len(items) == 1:
+        return {name: items[0]}
+    return {f"{name}:{number}": item for number, item in enumerate(items)}
+
+
+def _dtype(array: np.ndarray, network: Network) -> str:
+    if array.dtype.kind in "OSU":
+        return "string"
+    return str(array.dtype.name if array.dtype.kind in "iub" else network.dtype.name)
+
+
+def _as_float(port: Input, network: Network) -> Input:
+    return replace(port, dtype=network.dtype.name) if tf.as_dtype(port.dtype).is_integer else port

@@ -1,0 +1,192 @@
+"""One forward pass, with every layer call recorded. The model is not rebuilt."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import keras
+import tensorflow as tf
+
+from gradscope.models import dialect, ports
+from gradscope.models.isolation import isolate, loop_counters
+from gradscope.models.network import Network
+from gradscope.models.recurrence import Loop, replace_loop
+from gradscope.models.shadow import Shadows
+
+Function = Callable[..., tf.Tensor]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A batch as tensors, by input and by output."""
+
+    index: tf.Tensor  # the rows' numbers, which seed their random draws
+    x: tuple[tf.Tensor, ...]
+    y: tuple[tf.Tensor | None, ...] = ()
+    sample_weight: tuple[tf.Tensor | None, ...] = ()
+    embedded: dict[str, tf.Tensor] = field(default_factory=dict)  # in place of looking ids up
+    classes: tf.Tensor | None = None  # in place of those that a class score would choose
+
+    def __len__(self) -> int:
+        return int(self.index.shape[0])
+
+
+@dataclass
+class Call:
+    """One call of a layer."""
+
+    layer: keras.Layer
+    args: tuple[tf.Tensor, ...]
+    kwargs: dict[str, tf.Tensor]
+    outputs: list[tf.Tensor] = field(default_factory=list)
+    activated: list[tf.Tensor] = field(default_factory=list)  # what went into layer.activation
+    ops: range = range(0)  # positions of its operations in the graph
+
+    @property
+    def input(self) -> tf.Tensor:
+        return self.args[0] if self.args else next(iter(self.kwargs.values()))
+
+    @property
+    def pre_activation(self) -> tf.Tensor | None:
+        return self.activated[0] if len(self.activated) == 1 else None
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """How a pass departs from a plain call of the model."""
+
+    # Layers whose outputs get a tensor of their own: Dropout returns its input itself.
+    watched: Collection[str] = ()
+    # Values that replace the output of (layer, call number).
+    replaced: Mapping[tuple[str, int], tf.Tensor] = field(default_factory=dict)
+    # Positions among the add_loss terms of those that do not depend on the data.
+    constant_terms: Collection[int] = ()
+    with_penalty: bool = False
+    batch_statistics: bool = False
+    # What runs the built-in recurrent layers' loops, and calls the tokenisers, if not Keras.
+    loop: Loop | None = None
+    tokenise: Callable[[Function, tf.Tensor], tf.Tensor] | None = None
+
+
+class Forward:
+    """What one pass recorded. It also answers the layers, as an isolation Listener."""
+
+    def __init__(self, network: Network, feed: Feed, hooks: Hooks) -> None:
+        self.network, self.feed, self.hooks = network, feed, hooks
+        self.graph = tf.compat.v1.get_default_graph()
+        self.inputs = ports.pack_inputs(network.model, network.example, feed.x)
+        self.nested: object = None  # the outputs, as the model returns them
+        self.outputs: list[tf.Tensor] = []
+        self.calls: dict[str, list[Call]] = defaultdict(list)
+        self.hidden: set[str] = set()  # layers called inside a loop or another graph
+        self.terms: list[tf.Tensor] = []
+        self.activities = 0  # how many of the terms are activity regularisers'
+        self.penalties: list[tf.Tensor] = []
+        self._seeds_drawn = 0
+        self._open: list[Call] = []
+
+    def term(self, value: tf.Tensor) -> tf.Tensor:
+        value = tf.reduce_sum(tf.cast(value, self.network.dtype))
+        self.terms.append(value)
+        if len(self.terms) - 1 in self.hooks.constant_terms:
+            return self.penalty(lambda: value)
+        return value
+
+    def activity(self, regularizer: Function, output: tf.Tensor) -> tf.Tensor:
+        self.activities += 1
+        return regularizer(output)
+
+    def penalty(self, compute: Function) -> tf.Tensor:
+        value = compute() if self.hooks.with_penalty else None
+        if value is None:
+            return tf.zeros((), self.network.dtype)
+        self.penalties.append(tf.reduce_sum(tf.cast(value, self.network.dtype)))
+        return self.penalties[-1]
+
+    def seed(self) -> tf.Tensor:
+        """A seed from the row's number, so that a row's mask does not depend on its batch."""
+        self._seeds_drawn += 1
+        draw = zlib.crc32(f"{self.network.settings.seed} {self._seeds_drawn}".encode()) >> 1
+        for counter in loop_counters(self.graph):  # a loop's body is traced once
+            draw = tf.multiply(draw, 1_000_003) + counter + 1
+        return tf.stack([tf.cast(self.feed.index[0], tf.int32), draw])
+
+    @cached_property
+    def positions(self) -> dict[tf.Operation, int]:
+        """The order of the operations. Read it only once the layers have been called."""
+        return {op: position for position, op in enumerate(self.graph.get_operations())}
+
+    def layer_of(self, op: tf.Operation) -> str | None:
+        """The innermost layer that made this operation."""
+        around = [
+            (len(call.ops), name)
+            for name, calls in self.calls.items()
+            for call in calls
+            if self.positions.get(op, -1) in call.ops
+        ]
+        return min(around)[1] if around else None
+
+    def record(
+        self, name: str, layer: keras.Layer, function: Function, /, *args: object, **kwargs: object
+    ) -> tf.Tensor:
+        if tf.compat.v1.get_default_graph() is not self.graph:
+            self.hidden.add(name)
+            return function(*args, **kwargs)
+        call = Call(layer, args, kwargs)
+        start = self.graph.version
+        self._open.append(call)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._open.pop()
+        replacement = self.hooks.replaced.get((name, len(self.calls[name])))
+        if replacement is not None:
+            result = tf.cast(tf.reshape(replacement, tf.shape(result)), result.dtype)
+        tree = dialect.tree_of(layer)
+        if name in self.hooks.watched:
+            result = tree.map_structure(_watched, result)
+        call.outputs = tree.flatten(result)
+        call.ops = range(start, self.graph.version)
+        self.calls[name].append(call)
+        return result
+
+    def activate(
+        self, name: str, layer: keras.Layer, activation: Function, x: tf.Tensor, /, **kwargs: object
+    ) -> tf.Tensor:
+        if (
+            tf.compat.v1.get_default_graph() is self.graph
+            and self._open
+            and self._open[-1].layer is layer
+        ):
+            x = _watched(x) if name in self.hooks.watched else x
+            self._open[-1].activated.append(x)
+        return activation(x, **kwargs)
+
+
+@contextmanager
+def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
+    """Call the model inside a traced function. It stays isolated until the block ends."""
+    run = Forward(network, feed, hooks)
+    with Shadows() as shadows:
+        shadows.wrap_call(network.model, lambda call, *args, **kwargs: call(*args, **kwargs))
+        for name, layer in network.names.layers.items():
+            if hooks.loop:
+                replace_loop(shadows, layer, hooks.loop)
+            if hooks.tokenise and dialect.plain_type(layer) == "TextVectorization":
+                shadows.wrap_call(layer, hooks.tokenise)
+            shadows.wrap_call(layer, partial(run.record, name, layer))
+            if callable(vars(layer).get("activation")):
+                shadows.set(layer, activation=partial(run.activate, name, layer, layer.activation))
+        # In inference, BatchNormalization is left as the model calls it, even with training=True.
+        moving = network.settings.training and not hooks.batch_statistics
+        isolate(shadows, network.names.everything, run, moving_statistics=moving)
+        run.nested = network.model(run.inputs, training=network.settings.training)
+        run.outputs = dialect.tree_of(network.model).flatten(run.nested)
+        yield run
+
+
+def _watched(value: tf.Tensor) -> tf.Tensor:
+    return dialect.twin(value) if dialect.is_float(value) else value

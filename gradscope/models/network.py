@@ -1,0 +1,33 @@
+"""The model under study, and the settings that every pass over it shares."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gradscope.models.naming import Names
+
+# A row of x: an array for each input that the model declares, or else as the data has them.
+Example: TypeAlias = tuple[np.ndarray, ...] | dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Settings:
+    of: str = "loss"
+    loss: object = None
+    from_logits: bool | None = None
+    training: bool = False
+    seed: int = 0
+    loss_problem: str | None = None  # why the saved loss could not be loaded
+
+
+class Network:
+    def __init__(self, model: keras.Model, example: Example, settings: Settings) -> None:
+        self.model = model
+        self.example = example
+        self.settings = settings
+        self.names = Names(model)
+        double = any(weight.variable.dtype == tf.float64 for weight in self.names.weights.values())
+        self.dtype = tf.float64 if double or model.dtype == "float64" else tf.float32

@@ -1,0 +1,74 @@
+"""Evidence, saved with a checkpoint, that a resumed run computes what the interrupted one did.
+
+Options and weights do not show a live model's loss or activations, or what a function closes over.
+"""
+
+import hashlib
+
+import numpy as np
+
+from gradscope.engine import graphs
+from gradscope.errors import GradscopeError
+from gradscope.run.job import Job
+from gradscope.run.reducers import to_state
+from gradscope.store import Key
+
+WITNESS = "witness"
+_OPERATIONS, _WEIGHTS = (WITNESS, "operations"), (WITNESS, "weights")
+_TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # by the size in bytes of the model's coarsest floats
+
+
+def witness(job: Job) -> dict[Key, np.ndarray]:
+    """The first row's results in brief, and a digest of the operations for what it cannot show."""
+    found: dict[Key, np.ndarray] = {
+        _OPERATIONS: np.array(_digest(job)),
+        _WEIGHTS: np.array(job.program.request.weights, str),
+    }
+    found |= {(WITNESS, "same", name): np.array(text) for name, text in job.fingerprints.items()}
+    if not job.engine.structure.unseeded:
+        step = job.first_step
+        tolerance = _TOLERANCES[job.engine.structure.precision]
+        for key, values in (step.rows | to_state(step.totals)).items():
+            if values.dtype.kind == "f":
+                with np.errstate(all="ignore"):
+                    size = np.abs(values).sum(dtype=np.float64)
+                    found[WITNESS, "row", *key] = np.array([size, values.sum(), tolerance * size])
+    return found
+
+
+def check_witness(saved: dict[Key, np.ndarray], now: dict[Key, np.ndarray]) -> None:
+    if not np.array_equal(saved.get(_WEIGHTS, []), now[_WEIGHTS]):
+        cause = "other weights are trainable now"
+    elif other := [key[2] for key in now if key[1] == "same" and saved.get(key) != now[key]]:
+        cause = f"the {other[0]} has changed"
+    elif saved[_OPERATIONS] != now[_OPERATIONS]:
+        cause = "the model or its loss now runs other operations, or has other constants"
+    elif saved.keys() != now.keys() or not _same_row(saved, now):
+        cause = "the first row no longer gives the result that was saved for it"
+    else:
+        return
+    raise GradscopeError(
+        f"cannot resume: {cause}.\n"
+        "Repeat the interrupted command as it was, or leave out --resume to start afresh."
+    )
+
+
+def _same_row(saved: dict[Key, np.ndarray], now: dict[Key, np.ndarray]) -> bool:
+    rows = [key for key in saved if key[1] == "row"]
+    # A gradient that is zero on paper is rounding noise, which another machine would not repeat.
+    floor = 1e-2 * max((saved[key][2] for key in rows if np.isfinite(saved[key][2])), default=0)
+    return all(
+        np.allclose(saved[key][:2], now[key][:2], 0, np.nan_to_num(saved[key][2]) + floor, True)
+        for key in rows
+    )
+
+
+def _digest(job: Job) -> str:
+    """Without names, which count the layers made so far, and without text, which holds names."""
+    digests = []
+    for node in graphs.nodes(job.program.plan.row.graph):
+        value = node.attr["value"].tensor if node.op == "Const" else None
+        data = b"" if value is None or value.string_val else value.SerializeToString()
+        numbers = sorted((name, a.f) for name, a in node.attr.items() if a.HasField("f"))
+        digests.append(hashlib.sha256(f"{node.op} {numbers}".encode() + data).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

@@ -1,0 +1,219 @@
+"""`Scope`: the engine one batch at a time, for a training loop."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import wraps
+from typing import Concatenate, ParamSpec
+
+import tensorflow as tf
+
+from gradscope.binding import engine_for
+from gradscope.data import DataOptions, check_batch, open_source
+from gradscope.engine.engine import Engine
+from gradscope.engine.failures import OutOfMemory
+from gradscope.engine.graphs import rows_of, tensors_in, with_tensors
+from gradscope.engine.program import Program
+from gradscope.engine.request import Form, Request, Results, check_reduction
+from gradscope.models.changes import Fingerprint
+from gradscope.models.forward import Feed
+from gradscope.models.loading import open_model
+from gradscope.models.network import Settings
+from gradscope.models.patterns import Patterns, choose_layers, choose_weights
+from gradscope.symbolic import stand_ins, symbolic_feed
+
+_LEAST_COMPILED_ROWS = 16
+
+Tensors = dict[str, tf.Tensor]
+Arguments = ParamSpec("Arguments")
+Method = Callable[Concatenate["Scope", Arguments], Tensors]
+
+
+def _public(method: Method[Arguments]) -> Method[Arguments]:
+    """Trace again if the model has changed since the last call, and keep AutoGraph out."""
+
+    @tf.autograph.experimental.do_not_convert
+    @wraps(method)
+    def call(self: "Scope", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensors:
+        if self._fingerprint and self._fingerprint.has_changed():
+            self._engines, self._weights, self._used = {}, None, set()
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            # Tracing calls the model, which may change itself: by counting its calls, say.
+            if self._engines and (not self._fingerprint or self._fingerprint.has_changed()):
+                self._fingerprint = Fingerprint(next(iter(self._engines.values())).names.everything)
+
+    return call
+
+
+class Scope:
+    """Gradients of a model, as dicts from name to tensor.
+
+    Each method is traced on its first call with rows of a shape. After that it takes any number of
+    rows, and follows the model as it changes. A name with no gradient is left out of the dict:
+    `missing` holds the reason. `methods` says how the others were computed, and `slow` why, for
+    those that took a slower method.
+    """
+
+    def __init__(
+        self,
+        model: object,
+        loss: object = None,
+        weights: Patterns = None,
+        *,
+        of: str = "loss",
+        from_logits: bool | None = None,
+        training: bool = False,
+        seed: int = 0,
+        include_frozen: bool = False,
+        code: str | None = None,
+        trust: bool = False,
+    ) -> None:
+        self._opened = open_model(model, code=code, trust=trust)
+        self._settings = Settings(of, loss, from_logits, training, seed)
+        self._choice = weights, include_frozen
+        self._weights: tuple[tuple[str, ...], dict[str, str]] | None = None
+        self._engines: dict[Hashable, Engine] = {}
+        self._fingerprint: Fingerprint | None = None
+        self._used: set[Program] = set()
+        with tf.init_scope():
+            # Rows are numbered on from call to call, so that dropout never replays its masks.
+            self._rows_seen = tf.Variable(0, trainable=False, dtype=tf.int64)
+        self.missing: dict[str, str] = {}
+        self.methods: dict[str, str] = {}
+        self.slow: dict[str, str] = {}
+
+    @_public
+    def aggregate(
+        self, x: object, y: object = None, sample_weight: object = None, *, reduction: str = "mean"
+    ) -> Tensors:
+        """One dense gradient for each weight, with the penalty's."""
+        check_reduction(reduction)
+        engine, feed = self._prepare(x, y, sample_weight)
+        weights = self._chosen(engine)
+        if reduction == "batch":
+            found = engine.as_one_batch(weights, feed).gradients
+            if len(found) < len(weights):
+                self.missing |= engine.program(Request(weights), feed).plan.remarks.no_gradient
+        else:
+            found = self._for_weights(engine, feed, "sum").sums
+            if reduction == "mean":
+                rows = tf.cast(tf.size(feed.index), engine.network.dtype)
+                found = {name: total / rows for name, total in found.items()}
+            for name, penalty in engine.penalty(weights, feed).items():
+                found[name] = found[name] + penalty if name in found else penalty
+        self.missing = {name: why for name, why in self.missing.items() if name not in found}
+        return {name: found[name] for name in weights if name in found}
+
+    @_public
+    def per_example(self, x: object, y: object = None, sample_weight: object = None) -> Tensors:
+        """(N, *weight's shape) for each weight."""
+        found = self._for_weights(*self._prepare(x, y, sample_weight), "full").per_example
+        return {name: found[name] for name in self.methods}
+
+    @_public
+    def norms(self, x: object, y: object = None, sample_weight: object = None) -> Tensors:
+        """(N,) for each weight: the L2 norms of the per-example gradients."""
+        return self._for_weights(*self._prepare(x, y, sample_weight), "norms").norms
+
+    @_public
+    def intermediate(
+        self,
+        x: object,
+        y: object = None,
+        sample_weight: object = None,
+        *,
+        layers: Patterns = None,
+        pre_activation: bool = False,
+    ) -> Tensors:
+        """(N, *output's shape) for each layer."""
+        engine, feed = self._prepare(x, y, sample_weight)
+        chosen = tuple(choose_layers(engine.names, layers))
+        return self._at_sites(engine, feed, Request(layers=chosen, pre_activation=pre_activation))
+
+    @_public
+    def input_gradients(self, x: object, y: object = None, sample_weight: object = None) -> Tensors:
+        """(N, *input's shape) for each input; for token ids, at the embedding's output."""
+        return self._at_sites(*self._prepare(x, y, sample_weight), Request(inputs=True))
+
+    def _prepare(self, x: object, y: object, sample_weight: object) -> tuple[Engine, Feed]:
+        given = x, y, sample_weight
+        symbolic = any(map(tf.is_symbolic_tensor, tf.nest.flatten(given)))
+        with tf.init_scope():
+            if symbolic:
+                x, y, sample_weight = stand_ins(given)
+            engine = self._engine(x, y)
+            if not symbolic:
+                feed = engine.feed(check_batch(engine.signature, x, y, sample_weight))
+        if symbolic:
+            feed = symbolic_feed(engine.signature, *given)
+        if engine.structure.seeded:
+            rows = tf.size(feed.index, tf.int64)
+            feed = replace(feed, index=feed.index + (self._rows_seen.assign_add(rows) - rows))
+        self.missing = {}
+        return engine, feed
+
+    def _engine(self, x: object, y: object) -> Engine:
+        key = tuple(
+            (tuple(getattr(part, "shape", ()))[1:], getattr(getattr(part, "dtype", 0), "name", ""))
+            for part in tf.nest.flatten(x)
+        )
+        if key not in self._engines:
+            source = open_source((x,) if y is None else (x, y), DataOptions())
+            self._engines[key] = engine_for(self._opened, source, self._settings)
+            for text in self._engines[key].warnings():
+                warnings.warn(text, stacklevel=6)
+        return self._engines[key]
+
+    def _chosen(self, engine: Engine) -> tuple[str, ...]:
+        self._weights = self._weights or choose_weights(engine.names, *self._choice)
+        self.missing |= self._weights[1]
+        return self._weights[0]
+
+    def _for_weights(self, engine: Engine, feed: Feed, form: Form) -> Results:
+        program = self._program(engine, Request(self._chosen(engine), frozenset([form])), feed)
+        # Small results are made in parts, so that a large batch needs no more memory.
+        results = _in_parts(program, feed, None if form == "full" else program.batch_size)
+        self.missing |= program.plan.remarks.no_gradient
+        self.methods = program.methods
+        self.slow = program.slow
+        return results
+
+    def _at_sites(self, engine: Engine, feed: Feed, request: Request) -> Tensors:
+        program = self._program(engine, request, feed)
+        found = {place.label: g for place, g in _in_parts(program, feed, None).sites.items()}
+        self.missing = {place.label: why for place, why in program.plan.remarks.missing.items()}
+        self.methods = dict.fromkeys(found, "loop" if program.why_loop else "batch")
+        self.slow = dict.fromkeys(found, program.why_loop) if program.why_loop else {}
+        return found
+
+    def _program(self, engine: Engine, request: Request, feed: Feed) -> Program:
+        program = engine.program(request, feed)
+        if program not in self._used:
+            self._used.add(program)
+        elif tf.executing_eagerly() and len(feed) >= _LEAST_COMPILED_ROWS:
+            program.compile(feed, None if "full" in request.forms else program.batch_size)
+        return program
+
+
+def _in_parts(program: Program, feed: Feed, size: int | None) -> Results:
+    """At most `size` rows at a time, and fewer where memory runs out."""
+    if not tf.executing_eagerly():
+        return program(feed)
+    rows = len(feed)
+    if size is None or rows <= size:
+        try:
+            return program(feed)
+        except OutOfMemory:
+            if rows == 1:
+                raise
+            size = (rows + 1) // 2
+    parts: list[Results] = []
+    sums: Tensors = {}
+    for start in range(0, rows, size):
+        part = _in_parts(program, rows_of(feed, start, start + size), None)
+        sums = {name: total + sums[name] if sums else total for name, total in part.sums.items()}
+        parts.append(replace(part, sums={}))
+    columns = zip(*map(tensors_in, parts), strict=True)
+    return replace(with_tensors(parts[0], (tf.concat(column, 0) for column in columns)), sums=sums)

@@ -1,0 +1,63 @@
+"""What a model expects of its data, and the batch in which data reaches the engine."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+LossKind = Literal["sparse", "categorical", "binary", "elementwise", "other"]
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of a model. Shapes leave out the row axis; None stands for unknown."""
+
+    name: str
+    shape: tuple[int | None, ...] | None = None
+    dtype: str | None = None
+    # The size of the table, when the values go straight into an Embedding as ids.
+    vocabulary: int | None = None
+    # The model scales or normalises this input itself, so raw pixels are right.
+    rescales: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    """One output of a model, with what its loss requires of the labels."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    # sparse: class numbers. categorical: one-hot or soft rows. binary: values in 0-1.
+    # elementwise: the output's own shape. other: unknown, so unchecked. None: takes no labels.
+    loss: LossKind | None = None
+    from_logits: bool | None = None
+    ignore_class: int | None = None
+    activation: Literal["softmax", "sigmoid"] | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A model's inputs and outputs, flattened, in the model's order."""
+
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    # required: no labels is an error. optional: read if present. unused: never read.
+    labels: Literal["required", "optional", "unused"] = "required"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Checked rows, in the dtypes and shapes that the model takes."""
+
+    index: np.ndarray  # row numbers in the data
+    x: tuple[Any, ...]  # an array for each input
+    y: tuple[Any, ...]  # an array or None for each output
+    sample_weight: tuple[Any, ...]  # an array or None for each output
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def take(self, rows: slice | np.ndarray) -> "Batch":
+        roles = self.x, self.y, self.sample_weight
+        x, y, weights = (tuple(a if a is None else a[rows] for a in role) for role in roles)
+        return Batch(self.index[rows], x, y, weights)
