@@ -8,18 +8,20 @@ from typing import Concatenate, ParamSpec
 
 import tensorflow as tf
 
+from gradscope import caveats
 from gradscope.binding import engine_for
 from gradscope.data import DataOptions, check_batch, open_source
 from gradscope.engine.engine import Engine
-from gradscope.engine.failures import OutOfMemory
 from gradscope.engine.graphs import rows_of, tensors_in, with_tensors
 from gradscope.engine.program import Program
-from gradscope.engine.request import Form, Request, Results, check_reduction
+from gradscope.engine.request import Form, Request, Results
 from gradscope.models.changes import Fingerprint
+from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
 from gradscope.models.network import Settings
 from gradscope.models.patterns import Patterns, choose_layers, choose_weights
+from gradscope.spec import check_reduction
 from gradscope.symbolic import stand_ins, symbolic_feed
 
 _LEAST_COMPILED_ROWS = 16
@@ -162,7 +164,7 @@ class Scope:
         if key not in self._engines:
             source = open_source((x,) if y is None else (x, y), DataOptions())
             self._engines[key] = engine_for(self._opened, source, self._settings)
-            for text in self._engines[key].warnings():
+            for text in caveats.warnings(self._engines[key]):
                 warnings.warn(text, stacklevel=6)
         return self._engines[key]
 

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gradscope.errors import check_choice
+
 LossKind = Literal["sparse", "categorical", "binary", "elementwise", "other"]
 
 
@@ -61,3 +63,7 @@ class Batch:
         roles = self.x, self.y, self.sample_weight
         x, y, weights = (tuple(a if a is None else a[rows] for a in role) for role in roles)
         return Batch(self.index[rows], x, y, weights)
+
+
+def check_reduction(reduction: str) -> None:
+    check_choice("reduction", reduction, ("mean", "sum", "batch"))

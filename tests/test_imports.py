@@ -12,8 +12,8 @@ from tests.display import results
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("cli", "display", "analysis", "run", "scope", "symbolic", "binding", "engine"),
-    *("models", "data", "store", "spec", "errors"),
+    *("cli", "display", "analysis", "run", "scope", "symbolic", "caveats", "binding", "engine"),
+    *("models", "data", "store", "device", "spec", "errors"),
 ]
 
 

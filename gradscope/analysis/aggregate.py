@@ -7,12 +7,13 @@ import numpy as np
 from gradscope.analysis import describe
 from gradscope.data import Batch
 from gradscope.engine.objectives import Loss
-from gradscope.engine.request import Form, Request, check_reduction
+from gradscope.engine.request import Form, Request
 from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.run.job import Job, Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Moments, Sum, TableMoments, Totals
 from gradscope.run.setup import Setup
+from gradscope.spec import check_reduction
 from gradscope.store import Result, Writer
 
 _COMPARED_ROWS = 64
@@ -107,7 +108,9 @@ class Aggregate(Job):
     def _compare_with_batch(self, writer: Writer) -> None:
         """Warn where Keras's loss for a batch is not the mean of its rows' losses."""
         engine, structure = self.engine, self.engine.structure
-        batch = self.setup.first(min(_COMPARED_ROWS, max(2, self.program.batch_size), self.most_rows))
+        batch = self.setup.first(
+            min(_COMPARED_ROWS, max(2, self.program.batch_size), self.most_rows)
+        )
         if len(batch) < 2 or not isinstance(engine.objective, Loss):
             return
         mean = self.step_within_memory(batch).rows["examples", "loss"].mean(dtype=np.float64)

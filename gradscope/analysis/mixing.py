@@ -3,10 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
-from gradscope.engine.failures import explained
 from gradscope.engine.graphs import Traced, rows_of
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import is_float
+from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, forward
 from gradscope.run.setup import Setup
 

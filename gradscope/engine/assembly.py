@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from gradscope.engine import device
+from gradscope import device
 from gradscope.engine.factors import Gradient, Outer, Scattered
 from gradscope.engine.graphs import Shape, map_tensors, tensors_in
 from gradscope.engine.request import Results

@@ -167,7 +167,7 @@ def _shifting(
         changes[n](np.asarray(x)) if n in changes else batched(x, count).stacked
         for n, x in enumerate(inputs)
     ]
-    if op.type in ("Pack", "Unpack"):
+    if op.type in ("OneHot", "Pack", "Unpack"):
         return remake(op, views, axis=_after_rows(np.asarray(op.get_attr("axis"))).item())
     return remake(op, views)
 
@@ -222,14 +222,6 @@ def _gather(op: tf.Operation, table: Value, ids: Value, *rest: Value) -> Result:
     return remake(op, [table.stacked, ids, axis % len(table.shape) + 1], batch_dims=depth)
 
 
-def _one_hot(op: tf.Operation, ids: Value, *rest: Value) -> Result:
-    if not (isinstance(ids, Batched) and _arrays(*rest)):
-        return None
-    return remake(
-        op, [ids.stacked, *rest], axis=_after_rows(np.asarray(op.get_attr("axis"))).item()
-    )
-
-
 def _matmul(op: tf.Operation, a: Value, b: Value) -> Result:
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     turn_a, turn_b = map(op.get_attr, flags)
@@ -244,19 +236,18 @@ def _matmul(op: tf.Operation, a: Value, b: Value) -> Result:
 
 
 def _einsum(op: tf.Operation, *inputs: Value) -> Result:
+    """Without the axes of size 1, which lets them broadcast, and keeps oneDNN on its fast path."""
     *sources, target = subscripts(op)
     row = next(letter for letter in string.ascii_letters if letter not in "".join(sources))
-    pairs = list(zip(sources, inputs, strict=True))
-    equation = ",".join(row * isinstance(x, Batched) + source for source, x in pairs)
-    views = [x.stacked if isinstance(x, Batched) else x for x in inputs]
-    if "." in op.get_attr("equation").decode() and _broadcasts(pairs):
-        return None
-    return remake(op, views, equation=f"{equation}->{row}{target}")
-
-
-def _broadcasts(pairs: list[tuple[str, Value]]) -> bool:
-    sizes = {item for labels, x in pairs for item in zip(labels, x.shape, strict=True)}
-    return len(sizes) > len(dict(sizes))
+    views, labels, sizes = [], [], dict[str, int]()
+    for source, x in zip(sources, inputs, strict=True):
+        long = [(label, size) for label, size in zip(source, x.shape, strict=True) if size != 1]
+        shape, sizes = [size for _, size in long], sizes | dict(long)
+        views.append(x.view(*shape) if isinstance(x, Batched) else tf.reshape(x, shape))
+        labels.append(row * isinstance(x, Batched) + "".join(label for label, _ in long))
+    equation = f"{','.join(labels)}->{row}{''.join(n for n in target if n in sizes)}"
+    result = remake(op, views, equation=equation)[0]
+    return _first(inputs).holding(result, [sizes.get(label, 1) for label in target])
 
 
 def subscripts(op: tf.Operation) -> list[str]:
@@ -277,6 +268,14 @@ def _filter_gradient(op: tf.Operation, x: Value, _: Value, g: Value) -> Result:
     x, g = (batched(value, _first([x, g]).count) for value in (x, g))
     convolution = Convolution.of(op)
     return convolution and x.holding(convolution.dense(x.stacked, g.stacked), convolution.shape)
+
+
+def _convolve(op: tf.Operation, x: Value, kernel: Value) -> Result:
+    if not isinstance(x, Batched) or isinstance(kernel, Batched):
+        return None
+    result = (own := Convolution.of(op)) and own.one_channel(x.stacked, kernel)
+    shape = op.outputs[0].shape
+    return _folding([0], op, x, kernel) if result is None else x.holding(result, shape)
 
 
 def _draw(op: tf.Operation, *inputs: Value) -> Result:
@@ -314,7 +313,7 @@ _SAME_SHAPES = """
 """
 _FOLDING = {
     (0,): """
-        AvgPool AvgPool3D BiasAdd Conv2D Conv3D DepthToSpace DepthwiseConv2dNative LogSoftmax
+        AvgPool AvgPool3D BiasAdd Conv3D DepthToSpace DepthwiseConv2dNative LogSoftmax
         MaxPool MaxPool3D ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad Softmax
         SpaceToDepth
     """,
@@ -326,6 +325,7 @@ _FOLDING = {
 _SHIFTING: dict[str, dict[int, Callable[[np.ndarray], np.ndarray]]] = {
     **{name: {-1: _after_rows} for name in ("ArgMax", "ArgMin", "ConcatV2", "Cumsum", "ReverseV2")},
     "MirrorPad": {1: _before(0)},
+    "OneHot": dict.fromkeys((1, 2, 3), np.asarray),
     "Pack": {},
     "Pad": {1: _before(0)},
     "Slice": {1: _before(0), 2: _before(-1)},
@@ -349,8 +349,8 @@ RULES: dict[str, Callable[..., Result]] = {
     **{f"StatelessRandom{name}": _draw for name in ("GetKeyCounter", "NormalV2", "UniformV2")},
     "BiasAddGrad": _bias_gradient,
     "BroadcastTo": _broadcast,
+    "Conv2D": _convolve,
     "Einsum": _einsum,
     "LookupTableFindV2": _lookup,
-    "OneHot": _one_hot,
     "Transpose": _transpose,
 }

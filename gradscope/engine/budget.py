@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from gradscope.engine import device, graphs
+from gradscope import device
+from gradscope.engine import graphs
 from gradscope.engine.factors import Scattered, Windowed
 from gradscope.engine.plan import Plan
 from gradscope.engine.request import Request

@@ -8,14 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.engine import whole
-from gradscope.engine.failures import explained
 from gradscope.engine.graphs import Traced, map_tensors, rows_of
 from gradscope.engine.objectives import Loss, make_objective
 from gradscope.engine.plan import Plan, make_plan
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request, Results
 from gradscope.engine.structure import Structure
-from gradscope.models.dialect import is_a
+from gradscope.models.failures import explained
 from gradscope.models.forward import Feed
 from gradscope.models.network import Example, Network, Settings
 from gradscope.spec import Batch
@@ -75,21 +74,6 @@ class Engine:
             if key not in self._wholes:
                 self._wholes[key] = whole.trace_batch(self.objective, weights, feed, penalty)
             return self._wholes[key](feed)
-
-    def notes(self) -> list[str]:
-        found = list(self.objective.notes)
-        if self.structure.has_penalty and not isinstance(self.objective, Loss):
-            found.append("The weight penalty belongs to the loss, so it is left out.")
-        layers = self.names.layers.values()
-        if self.network.settings.training and any(is_a(x, "BatchNormalization") for x in layers):
-            found.append(
-                "BatchNormalization uses its moving statistics, because a batch's would mix rows. "
-                "Only `aggregate --reduction batch` uses a batch's."
-            )
-        return found
-
-    def warnings(self) -> list[str]:
-        return self.structure.warnings() + self.objective.warnings
 
 
 def _layout(feed: Feed) -> str:

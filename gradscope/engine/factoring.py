@@ -7,7 +7,7 @@ products that lead back to the weight. Anything else is computed as TensorFlow w
 
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,7 +44,7 @@ class Factoring:
         if op not in self._between or not tensor.dtype.is_floating:
             return None
         if id(tensor) not in self._found:
-            einsum = _as_einsum(op)
+            einsum = _as_einsum(op, self._between)
             inputs = einsum.operands if einsum else list(op.inputs)
             inputs = [inputs[tensor.value_index]] if op.type == "IdentityN" else inputs
             given = [self._terms(x) for x in inputs]
@@ -259,7 +259,7 @@ class _Einsum:
     target: str
 
 
-def _as_einsum(op: tf.Operation) -> _Einsum | None:
+def _as_einsum(op: tf.Operation, open_to: Container[tf.Operation]) -> _Einsum | None:
     ranks, operands = [x.shape.rank for x in op.inputs], list(op.inputs)
     if op.type not in (*_MATRIX_PRODUCTS, "Mul", "Sum", "Transpose") or None in ranks:
         return None
@@ -282,9 +282,10 @@ def _as_einsum(op: tf.Operation) -> _Einsum | None:
     if (given := constant(op.inputs[1])) is None:
         return None
     found = _Einsum(op.type, operands[:1], [last(ranks[0])], last(ranks[0]))
-    if op.type == "Sum" and operands[0].op.type in _MATRIX_PRODUCTS:
+    inner = operands[0].op
+    if op.type == "Sum" and inner.type in _MATRIX_PRODUCTS and inner in open_to:
         # A product that is summed over a batch axis has two factors only as a whole.
-        found = _as_einsum(operands[0].op) or found
+        found = _as_einsum(inner, open_to) or found
     chosen = "".join(found.target[axis] for axis in given.ravel())
     if op.type == "Sum":
         chosen = "".join(label for label in found.target if label not in chosen)
@@ -300,24 +301,16 @@ def _padded(
         if not (isinstance(term, Outer) and block == term.sizes[1:] and _is_tiny(term)):
             return None
         axes = zip((term.left, term.right), starts.tolist(), shape, strict=True)
-        found.append(
-            Outer(
-                *(tf.pad(x, [(0, 0), (0, 0), (at, size - at - x.shape[2])]) for x, at, size in axes)
-            )
-        )
+        parts = (tf.pad(x, [(0, 0), (0, 0), (at, size - at - x.shape[2])]) for x, at, size in axes)
+        found.append(Outer(*parts))
     return found or None
 
 
 def _is_tiny(term: Term) -> bool:
     """Whether forming the term would cost several times what its factors do."""
-    match term:
-        case Outer():
-            positions, inputs, outputs = term.sizes
-        case Windowed(convolution=convolution):
-            inputs, outputs = math.prod(convolution.shape[:-1]), convolution.shape[-1]
-            positions = convolution.positions
-        case _:
-            return isinstance(term, Scattered) and 4 * term.ids.shape[1] < term.size
+    if not isinstance(term, Outer | Windowed):
+        return isinstance(term, Scattered) and 4 * term.ids.shape[1] < term.size
+    positions, inputs, outputs = term.sizes
     return 4 * positions * (inputs + outputs) < inputs * outputs
 
 

@@ -5,14 +5,12 @@ reshaping a weight leaves its terms as they are.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
 
 from gradscope.engine.convolution import Convolution
 from gradscope.engine.graphs import Shape
-from gradscope.engine.products import products
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,9 @@ class Outer:
         return positions * (inputs + outputs) < inputs * outputs
 
     def dense(self) -> tf.Tensor:
-        return products(self.left, self.right)
+        if self.sizes[0] == 1:
+            return tf.reshape(self.left, (-1, self.sizes[1], 1)) * self.right
+        return tf.matmul(self.left, self.right, transpose_a=True)
 
     def total(self) -> tf.Tensor:
         left, right = (tf.reshape(part, (-1, part.shape[2])) for part in (self.left, self.right))
@@ -59,6 +59,11 @@ class Windowed:
     x: tf.Tensor
     g: tf.Tensor
     convolution: Convolution
+
+    @property
+    def sizes(self) -> Shape:
+        shape = self.convolution.shape
+        return self.convolution.positions, math.prod(shape[:-1]), shape[-1]
 
     def outer(self) -> Outer:
         return Outer(*self.convolution.factors(self.x, self.g))
@@ -115,27 +120,21 @@ class Gradient:
 
     def simplified(self) -> "Gradient":
         """In the cheapest form: one `Dense`, or else an `Outer`, a `Scattered` or one of each."""
-        outers = [term for term in self.terms if isinstance(term, Outer)]
-        outers += [term.outer() for term in self.terms if isinstance(term, Windowed)]
+        products = [term for term in self.terms if isinstance(term, Outer | Windowed)]
         tables = [term for term in self.terms if isinstance(term, Scattered)]
-        widths = {term.sizes[2] for term in outers} | {term.values.shape[2] for term in tables}
-        terms: list[Term] = [term for term in self.terms if isinstance(term, Dense)]
-        if terms or len(widths) > 1:
-            return self._as_dense([*terms, *outers, *tables])
-        if outers:
-            positions, width = sum(term.sizes[0] for term in outers), outers[0].sizes[2]
-            size = math.prod(self.shape)
-            if positions * (size // width + width) >= size:
-                return self._as_dense([*outers, *tables])
+        widths = {term.sizes[2] for term in products} | {term.values.shape[2] for term in tables}
+        held = sum(term.sizes[0] * sum(term.sizes[1:]) for term in products)
+        all_factors = len(products + tables) == len(self.terms)
+        if not all_factors or len(widths) > 1 or held >= math.prod(self.shape):
+            return Gradient((Dense(self.dense()),), self.shape)
+        terms: list[Term] = []
+        if outers := [term.outer() if isinstance(term, Windowed) else term for term in products]:
             lefts, rights = [term.left for term in outers], [term.right for term in outers]
             terms.append(Outer(_joined(lefts), _joined(rights)))
         if tables:
             ids, values = [term.ids for term in tables], [term.values for term in tables]
             terms.append(Scattered(_joined(ids), _joined(values), tables[0].size))
         return Gradient(tuple(terms), self.shape)
-
-    def _as_dense(self, terms: Sequence[Term]) -> "Gradient":
-        return Gradient((Dense(Gradient(tuple(terms), self.shape).dense()),), self.shape)
 
 
 def summed_by(places: tf.Tensor, values: tf.Tensor, size: int) -> tf.Tensor:

@@ -116,14 +116,14 @@ def constant(tensor: tf.Tensor) -> np.ndarray | None:
 
 
 def upstream(
-    tensors: Iterable[tf.Tensor], without: Collection[tf.Operation] = ()
+    tensors: Iterable[tf.Tensor], without: Collection[tf.Operation] = (), shapes: bool = False
 ) -> set[tf.Operation]:
-    """The operations whose values these tensors depend on, not looking behind `without`."""
+    """The operations whose values (or `shapes`) these tensors depend on, short of `without`."""
     found: set[tf.Operation] = set()
     waiting = [tensor.op for tensor in tensors]
     while waiting:
         op = waiting.pop()
-        if op not in found and op not in without and op.type not in SHAPE_OPS:
+        if op not in found and op not in without and (shapes or op.type not in SHAPE_OPS):
             found.add(op)
             waiting.extend(tensor.op for tensor in op.inputs)
     return found

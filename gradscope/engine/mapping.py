@@ -5,10 +5,10 @@ from typing import Generic
 
 import tensorflow as tf
 
-from gradscope.engine.failures import cause, explained
 from gradscope.engine.graphs import Out, Traced
 from gradscope.engine.structure import Structure
 from gradscope.engine.vectorize import NotVectorizable, looped, vectorized
+from gradscope.models.failures import cause, explained
 from gradscope.models.forward import Feed
 
 
@@ -23,9 +23,7 @@ class Mapped(Generic[Out]):
         place: Callable[[tf.Operation], str | None] = lambda _: None,
     ) -> None:
         self._row, self._finish = row, finish
-        self.why_loop = (
-            "the model assigns to its variables as it runs" if structure.written else None
-        )
+        self.why_loop = "the model assigns to its variables" if structure.written else None
         try:
             self.traced = self._trace(looped if self.why_loop else vectorized)
         except NotVectorizable as error:
@@ -41,10 +39,8 @@ class Mapped(Generic[Out]):
             # Either the data is at fault, and the loop fails too, or a kernel has a limit.
             loop = self._trace(looped)
             results = loop(feed)
-            self.traced, self.why_loop = (
-                loop,
-                f"TensorFlow refused the rows together ({cause(error)})",
-            )
+            self.traced = loop
+            self.why_loop = f"TensorFlow refused the rows together ({cause(error)})"
             return results
 
     def _trace(self, over_rows: Callable[[Traced[Feed, Out], Feed], Out]) -> Traced[Feed, Out]:

@@ -10,7 +10,8 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from gradscope.engine import budget, device, graphs
+from gradscope import device
+from gradscope.engine import budget, graphs
 from gradscope.engine.assembly import Assembly, expanded
 from gradscope.engine.graphs import Traced, map_tensors, rows_of
 from gradscope.engine.objectives import Objective
@@ -71,22 +72,16 @@ def _suited(objective: Objective, plan: Plan, request: Request) -> bool:
     # XLA clamps an index that is out of range, so every id and label must have been checked.
     checked = [x for port, x in zip(structure.inputs, run.feed.x, strict=True) if port.vocabulary]
     lookups = [op for op in forward & graphs.downstream(run.feed.x) if "Gather" in op.type]
-    embedded = {
-        op
-        for calls in run.calls.values()
-        for call in calls
-        if any(call.input is copy for x in checked for copy in graphs.copies(x))
-        and hasattr(call.layer, "input_dim")
-        for op in lookups
-        if run.positions[op] in call.ops
-    }
+    copies = {id(copy) for x in checked for copy in graphs.copies(x)}
+    calls = [call for own in run.calls.values() for call in own if id(call.input) in copies]
+    embeddings = [call.ops for call in calls if hasattr(call.layer, "input_dim")]
     return (
         device.on_cpu()
         and bool(request.weights)
         and not request.forms & {"sum", "moments"}  # padding rows would count
         and not any(word in kind for kind in kinds for word in _UNSUITED)
         and structure.run.graph.version <= _MOST_OPERATIONS
-        and embedded >= set(lookups)
+        and all(any(run.positions[op] in ops for ops in embeddings) for op in lookups)
         and all(output.loss != "other" for output in objective.signature().outputs)
     )
 

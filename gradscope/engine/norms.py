@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from gradscope.engine.factors import Gradient, Outer, Scattered
 
-_FEW_ENTRIES = 4096  # up to here, float64 costs less than finding out whether it is needed
+_FEW_ENTRIES = 512  # up to here, float64 costs less than finding out whether it is needed
 _UNDERFLOW = 1e-27  # a sum this large has lost nothing that matters to squares under 1e-38
 _CANCELLED = 2e-3  # of the sum without cross terms: leaves an error of about 1e-4
 
@@ -62,7 +62,7 @@ def _root(squares: Squares, *tensors: tf.Tensor) -> tf.Tensor:
 
 
 def _plain_squares(flat: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    return tf.reduce_sum(tf.square(flat), axis=1), tf.constant(_UNDERFLOW, flat.dtype)
+    return tf.math.reduce_euclidean_norm(flat, 1) ** 2, tf.constant(_UNDERFLOW, flat.dtype)
 
 
 def _gram_squares(left: tf.Tensor, right: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

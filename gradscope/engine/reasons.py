@@ -40,9 +40,8 @@ def why_shape_varies(run: Forward, tensor: tf.Tensor) -> str | None:
     if tensor.shape.is_fully_defined():
         return None
     from_data = graphs.downstream(run.feed.x)
-    for op in sorted(
-        graphs.upstream([tensor]) & from_data, key=lambda op: run.positions.get(op, 0)
-    ):
+    between = graphs.upstream([tensor]) & from_data
+    for op in sorted(between, key=lambda op: run.positions.get(op, 0)):
         hidden = op.type in graphs.LOOPS | graphs.BRANCHES or op.op_def.is_stateful
         by_values = any(x.op in from_data and not is_float(x) for x in op.inputs)
         if by_values and not hidden and _first_unknown(op):

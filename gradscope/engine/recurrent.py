@@ -15,6 +15,7 @@ from gradscope.engine.vectorize import rowwise
 from gradscope.models.recurrence import Cell, Sequences
 
 Tensors = list[tf.Tensor]
+Arrays = list[tf.TensorArray]
 Function: TypeAlias = tf.types.experimental.ConcreteFunction
 
 
@@ -153,7 +154,7 @@ def _loops(
     ) -> Tensors:
         fixed = list(rest[count:])
 
-        def body(t: tf.Tensor, kept: list[tf.TensorArray], states: Tensors) -> tuple[object, ...]:
+        def body(t: tf.Tensor, kept: Arrays, states: Tensors) -> tuple[object, ...]:
             z = tf.gather(projected, t, axis=1)
             inner = _inner(cell, states[0], kernel, bias, fixed[:masks])
             mixed = tf.concat([z, inner], axis=1) if cell.kind == "GRU" else z + inner
@@ -164,15 +165,10 @@ def _loops(
         return [tf.transpose(kept[1], (1, 0, 2)), *last, *kept]
 
     def backward(g_before: tf.Tensor, *rest: tf.Tensor) -> Tensors:
-        kernel, kept, fixed = (
-            rest[count],
-            rest[count + 1 : 2 * count + 2],
-            list(rest[2 * count + 2 :]),
-        )
+        kernel, *kept = rest[count : 2 * count + 2]
+        fixed = list(rest[2 * count + 2 :])
 
-        def body(
-            done: tf.Tensor, found: list[tf.TensorArray], g_states: Tensors
-        ) -> tuple[object, ...]:
+        def body(done: tf.Tensor, found: Arrays, g_states: Tensors) -> tuple[object, ...]:
             t = steps - 1 - done
             mixed, *states = (tf.gather(values, t) for values in kept)
             new = step(t, mixed, states, kernel, fixed)
@@ -180,9 +176,8 @@ def _loops(
                 new, [mixed, *states], g_states, unconnected_gradients="zero"
             )
             inner = _inner(cell, states[0], kernel, tf.zeros(width, dtype), fixed[:masks])
-            g_states[0] += tf.gradients(
-                inner, states[0], g[:, width:] if cell.kind == "GRU" else g
-            )[0]
+            g_inner = g[:, width:] if cell.kind == "GRU" else g
+            g_states[0] += tf.gradients(inner, states[0], g_inner)[0]
             if all_steps:
                 g_states[0] += tf.gather(g_before, t, axis=1)
             return done + 1, [found[0].write(t, g)], g_states

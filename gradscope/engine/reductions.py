@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from gradscope import device
 from gradscope.engine.factors import Gradient, Outer, Scattered
 from gradscope.engine.norms import norms
 from gradscope.engine.projection import project
@@ -57,7 +58,8 @@ def _deferred(gradient: Gradient) -> Gradient | None:
         case (Scattered() as table,):
             return replace(gradient, terms=(table.merged(),))
         case (Outer() as outer,) if outer.sizes[0] == 1:
-            return gradient if math.prod(gradient.shape) >= _LEAST_DEFERRED else None
+            large = math.prod(gradient.shape) >= _LEAST_DEFERRED
+            return gradient if large and not device.has_onednn() else None  # it reuses memory
     return None
 
 

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 from gradscope.engine.factors import Gradient, Outer, Scattered
-from gradscope.errors import check_choice
 
 Form = Literal["sum", "moments", "full", "compact", "inner", "norms"]
 
@@ -63,7 +62,3 @@ class Results:
     values: dict[Place, tf.Tensor] = field(default_factory=dict)
     classes: tf.Tensor | None = None
     outputs: dict[str, tf.Tensor] = field(default_factory=dict)
-
-
-def check_reduction(reduction: str) -> None:
-    check_choice("reduction", reduction, ("mean", "sum", "batch"))

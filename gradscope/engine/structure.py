@@ -8,14 +8,14 @@ from typing import Literal, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from gradscope.engine import device, graphs, recurrent
-from gradscope.engine.failures import explained
+from gradscope import device
+from gradscope.engine import graphs, recurrent
 from gradscope.engine.graphs import Traced
 from gradscope.engine.vectorize import rowwise
 from gradscope.models import dialect, ports
 from gradscope.models.dialect import is_float
+from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, Forward, Hooks, forward
-from gradscope.models.isolation import is_stateful
 from gradscope.models.network import Network
 from gradscope.spec import Input
 
@@ -78,11 +78,8 @@ class Structure:
                 runs.append(run)
             return list(filter(is_float, run.outputs))
 
-        pairs = zip(inputs, shapes, strict=True)
-        like = Feed(
-            tf.zeros(0, tf.int64), tuple(tf.zeros((0, *s), port.dtype) for port, s in pairs)
-        )
-        self.traced = Traced(call, like, rows=1)
+        x = tuple(tf.zeros((0, *s), port.dtype) for port, s in zip(inputs, shapes, strict=True))
+        self.traced = Traced(call, Feed(tf.zeros(0, tf.int64), x), rows=1)
         return runs[-1]
 
     def _described(self, port: Input, x: tf.Tensor) -> Input:
@@ -161,24 +158,6 @@ class Structure:
         """The size in bytes of the coarsest floats that a layer gives."""
         outputs = (t for calls in self.run.calls.values() for call in calls for t in call.outputs)
         return min([self.network.dtype.size, *(t.dtype.size for t in outputs if is_float(t))])
-
-    def warnings(self) -> list[str]:
-        found = []
-        if any(map(is_stateful, self.network.names.layers.values())):
-            found.append(
-                "A stateful RNN starts from a zero state for each row, to keep rows apart."
-            )
-        if self.unseeded:
-            found.append(
-                "The model draws from tf.random, which --seed does not control, so results differ "
-                "from run to run. Draws from keras.random are repeatable."
-            )
-        if self.written:
-            found.append(
-                "The model assigns to its variables as it runs. They are put back after each "
-                "batch, but within a batch a row may see what an earlier row wrote."
-            )
-        return found
 
 
 def _tokenise(call: Callable[[tf.Tensor], tf.Tensor], text: tf.Tensor) -> tf.Tensor:

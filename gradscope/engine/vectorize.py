@@ -72,7 +72,8 @@ def _convert(
     whole = rowwise_ops(graph)
     operations = graph.get_operations()
     checks = [op.inputs[0] for op in operations if _is_assertion(op)]
-    needed = _needed([*outputs, *checks])
+    from_shapes = {op for op in operations if op.type in graphs.SHAPE_OPS and _known(op.inputs)}
+    needed = from_shapes | graphs.upstream([*outputs, *checks], without=from_shapes, shapes=True)
     for op in operations:
         if op in needed and id(op.outputs[0]) not in values:
             given = [values.get(id(tensor)) for tensor in op.inputs]
@@ -91,18 +92,6 @@ def _convert(
         passed = tf.reduce_all(batched(values[id(check)], count).tensor)
         tf.raw_ops.Assert(condition=passed, data=["one of the model's assertions failed"])
     return [values[id(tensor)] for tensor in outputs]
-
-
-def _needed(tensors: Sequence[tf.Tensor]) -> set[tf.Operation]:
-    found: set[tf.Operation] = set()
-    waiting = list(tensors)
-    while waiting:
-        op = waiting.pop().op
-        if op not in found:
-            found.add(op)
-            if op.type not in graphs.SHAPE_OPS or not _known(op.inputs):
-                waiting.extend(op.inputs)
-    return found
 
 
 def _convert_op(op: tf.Operation, inputs: list[Value], count: tf.Tensor) -> Sequence[Value]:

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gradscope.data import Batch
-from gradscope.engine.failures import OutOfMemory
 from gradscope.engine.graphs import map_tensors
 from gradscope.engine.program import Program
 from gradscope.engine.request import Results
+from gradscope.models.failures import OutOfMemory
 from gradscope.run.reducers import Totals, merged
 from gradscope.run.setup import Setup
 from gradscope.store import Key, Writer

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
+from gradscope import caveats
 from gradscope.binding import engine_for
 from gradscope.data import Batch, Data, open_source, synthetic
 from gradscope.engine.budget import working_bytes
@@ -140,9 +141,9 @@ class Setup:
 
     def add_remarks(self, writer: Writer) -> None:
         """Pass on what the loader, the reader and the engine have to say."""
-        for text in [*self.opened.notes, *self.data.notes, *self.engine.notes()]:
+        for text in [*self.opened.notes, *self.data.notes, *caveats.notes(self.engine)]:
             writer.note(text)
-        for text in [*self.data.warnings, *self.engine.warnings()]:
+        for text in [*self.data.warnings, *caveats.warnings(self.engine)]:
             writer.warn(text)
 
     def _weights_hash(self) -> str:

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import gradscope
-from gradscope.engine import device
+from gradscope import device
 from gradscope.engine.mapping import Mapped
 from tests import oracle
 from tests.building import classes, classifier, floats

@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradscope
+from gradscope import device
+from gradscope.engine import convolution
 from tests import oracle
 from tests.building import chain, classes, classifier, floats, ids
 
@@ -48,6 +50,15 @@ CASES = {
     "conv1d, strided": (SEQUENCE, lambda L, x: L.Conv1D(3, 2, 3, "same", activation="relu")(x)),
     "conv2d": (IMAGE, lambda L, x: L.Conv2D(3, (3, 2), activation="relu")(x)),
     "conv2d, one channel": (floats(9, 8, 1), lambda L, x: L.Conv2D(3, (3, 2), padding="same")(x)),
+    "conv2d, one channel, over time": (
+        floats(2, 7, 6, 1),
+        lambda L, x: L.TimeDistributed(L.Conv2D(3, (2, 3), (2, 1), "same"))(x),
+    ),
+    "conv2d, thin, dilated": (
+        floats(9, 8, 1),
+        lambda L, x: L.Conv2D(2, 2, dilation_rate=2)(x),
+    ),
+    "conv1d, one channel": (floats(9, 1), lambda L, x: L.Conv1D(3, 3, 2)(x)),
     "conv2d, pointwise": (IMAGE, lambda L, x: L.Conv2D(3, 1, use_bias=False)(x)),
     "conv2d, strided": (IMAGE, lambda L, x: L.Conv2D(3, (2, 3), (2, 2), "same")(x)),
     "conv2d, strided and valid": (IMAGE, lambda L, x: L.Conv2D(3, 2, 3)(x)),
@@ -123,6 +134,15 @@ def check(model, x, stores):
 def test_the_rule_runs_and_matches_batches_of_one(case):
     x, body = (CASES | KERAS3_ONLY)[case]
     check(classifier(x, body), x, ["compact"])
+
+
+@pytest.mark.parametrize("case", [name for name in CASES | KERAS3_ONLY if name.startswith("conv")])
+def test_compiled_convolutions_match_batches_of_one(case, monkeypatch):
+    monkeypatch.setattr(convolution, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(convolution, "_FEW_CHANNELS", 8)
+    monkeypatch.setattr(device, "has_onednn", lambda: False)
+    x, body = (CASES | KERAS3_ONLY)[case]
+    check(classifier(x, body), x, ["full"])
 
 
 @pytest.mark.parametrize("case", ALSO_IN_KERAS2)

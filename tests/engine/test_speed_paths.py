@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gradscope
+from gradscope.device import on_cpu
 from gradscope.engine import microbatches
-from gradscope.engine.device import on_cpu
 from gradscope.run import setup
 from tests import oracle
 from tests.building import chain, classes, classifier, floats, ids

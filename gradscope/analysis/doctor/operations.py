@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from gradscope.analysis.doctor.anatomy import Anatomy
 from gradscope.engine import graphs
-from gradscope.engine.failures import explained
 from gradscope.engine.graphs import Traced
 from gradscope.engine.program import Program
 from gradscope.models.dialect import is_float
+from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, Hooks, forward
 
 # These hand a gradient on as it is, so another reader of the same tensor is the better suspect.

@@ -10,11 +10,11 @@ from gradscope.analysis.training.history import History
 from gradscope.analysis.training.logbook import Logbook
 from gradscope.analysis.training.probe import Probe, probe_options
 from gradscope.analysis.training.stepping import own_random_state
-from gradscope.engine.request import check_reduction
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import Keras2Callback
 from gradscope.models.patterns import Patterns
 from gradscope.run.setup import Setup
+from gradscope.spec import check_reduction
 
 
 class GradientLogger(Keras2Callback, keras.callbacks.Callback):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradscope.engine.failures import explained
 from gradscope.errors import GradscopeError
 from gradscope.models import dialect, ports
+from gradscope.models.failures import explained
 from gradscope.models.loading.compiling import compile_model
 from gradscope.run.setup import Setup
 

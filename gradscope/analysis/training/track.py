@@ -13,12 +13,12 @@ from gradscope.analysis.training.history import History
 from gradscope.analysis.training.probe import Probe, probe_options
 from gradscope.analysis.training.stepping import own_random_state, training_step
 from gradscope.engine.engine import Engine
-from gradscope.engine.request import check_reduction
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import is_a
 from gradscope.models.loading import copy_model, load_weights_into, open_model
 from gradscope.models.patterns import Patterns
 from gradscope.run.setup import Setup
+from gradscope.spec import check_reduction
 from gradscope.store import Result, Writer
 
 _CHEAPER = "Leave out --keep-gradients, or choose fewer --weights."

@@ -18,6 +18,12 @@ def on_cpu() -> bool:
     return not tf.config.get_visible_devices("GPU")
 
 
+def has_onednn() -> bool:
+    from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+
+    return bool(IsMklEnabled())
+
+
 @cache
 def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

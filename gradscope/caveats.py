@@ -1,0 +1,36 @@
+"""What a user should know about how the engine treats their model."""
+
+from gradscope.engine.engine import Engine
+from gradscope.engine.objectives import Loss
+from gradscope.models.dialect import is_a
+from gradscope.models.isolation import is_stateful
+
+
+def notes(engine: Engine) -> list[str]:
+    found = list(engine.objective.notes)
+    if engine.structure.has_penalty and not isinstance(engine.objective, Loss):
+        found.append("The weight penalty belongs to the loss, so it is left out.")
+    layers = engine.names.layers.values()
+    if engine.network.settings.training and any(is_a(x, "BatchNormalization") for x in layers):
+        found.append(
+            "BatchNormalization uses its moving statistics, because a batch's would mix rows. "
+            "Only `aggregate --reduction batch` uses a batch's."
+        )
+    return found
+
+
+def warnings(engine: Engine) -> list[str]:
+    found = []
+    if any(map(is_stateful, engine.names.layers.values())):
+        found.append("A stateful RNN starts from a zero state for each row, to keep rows apart.")
+    if engine.structure.unseeded:
+        found.append(
+            "The model draws from tf.random, which --seed does not control, so results differ "
+            "from run to run. Draws from keras.random are repeatable."
+        )
+    if engine.structure.written:
+        found.append(
+            "The model assigns to its variables as it runs. They are put back after each "
+            "batch, but within a batch a row may see what an earlier row wrote."
+        )
+    return found + engine.objective.warnings
