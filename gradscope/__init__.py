@@ -1,7 +1,7 @@
 """Gradients of Keras models: aggregate, per-example, intermediate and input."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gradscope.errors import GradscopeError
 from gradscope.version import __version__
@@ -59,10 +59,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'gradscope' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gradscope.{_HOMES[name]}"), name)
+if not TYPE_CHECKING:  # or a type checker would take any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gradscope' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"gradscope.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,6 +9,8 @@ from functools import cache
 
 import tensorflow as tf
 
+from gradscope import machine
+
 _MOST_MAIN_MEMORY = 512 * 2**20  # larger batches are no faster on a CPU
 _mutex = threading.Lock()
 _tf32_was: list[bool] = []  # one for each open `full_precision`, in any thread
@@ -26,9 +28,8 @@ def has_onednn() -> bool:
 
 @cache
 def cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     given = tf.config.threading.get_intra_op_parallelism_threads()
-    return int(given or os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or allowed or 1
+    return int(given or os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or machine.cores()
 
 
 @cache
@@ -40,10 +41,7 @@ def memory() -> int:
     """The bytes that one batch may take."""
     if not on_cpu():
         return _memory_limit("GPU") // 4  # the rest is for weights, and for kernels' workspaces
-    try:
-        return min(_MOST_MAIN_MEMORY, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
-    except (AttributeError, ValueError):  # no sysconf on Windows
-        return _MOST_MAIN_MEMORY
+    return min(_MOST_MAIN_MEMORY, machine.total_memory() // 8)
 
 
 @cache

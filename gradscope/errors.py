@@ -8,6 +8,8 @@ from collections.abc import Iterable
 class GradscopeError(Exception):
     """The call, a file or the disk is at fault. The message names the cause and the fix."""
 
+    with_flags: str | None = None  # the message, once a public function has named keywords in it
+
 
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Join names for a message, cutting a long list short."""

@@ -21,6 +21,8 @@ from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
 from gradscope.models.network import Settings
 from gradscope.models.patterns import Patterns, choose_layers, choose_weights
+from gradscope.options import Model, Reduction
+from gradscope.public import as_keywords, keyword_errors, public
 from gradscope.spec import check_reduction
 from gradscope.symbolic import stand_ins, symbolic_feed
 
@@ -40,7 +42,8 @@ def _public(method: Method[Arguments]) -> Method[Arguments]:
         if self._fingerprint and self._fingerprint.has_changed():
             self._engines, self._weights, self._used = {}, None, set()
         try:
-            return method(self, *args, **kwargs)
+            with keyword_errors():
+                return method(self, *args, **kwargs)
         finally:
             # Tracing calls the model, which may change itself: by counting its calls, say.
             if self._engines and (not self._fingerprint or self._fingerprint.has_changed()):
@@ -58,9 +61,10 @@ class Scope:
     those that took a slower method.
     """
 
+    @public
     def __init__(
         self,
-        model: object,
+        model: Model,
         loss: object = None,
         weights: Patterns = None,
         *,
@@ -72,6 +76,7 @@ class Scope:
         code: str | None = None,
         trust: bool = False,
     ) -> None:
+        """Nothing is traced until a method is called."""
         self._opened = open_model(model, code=code, trust=trust)
         self._settings = Settings(of, loss, from_logits, training, seed)
         self._choice = weights, include_frozen
@@ -88,7 +93,12 @@ class Scope:
 
     @_public
     def aggregate(
-        self, x: object, y: object = None, sample_weight: object = None, *, reduction: str = "mean"
+        self,
+        x: object,
+        y: object = None,
+        sample_weight: object = None,
+        *,
+        reduction: Reduction = "mean",
     ) -> Tensors:
         """One dense gradient for each weight, with the penalty's."""
         check_reduction(reduction)
@@ -165,7 +175,7 @@ class Scope:
             source = open_source((x,) if y is None else (x, y), DataOptions())
             self._engines[key] = engine_for(self._opened, source, self._settings)
             for text in caveats.warnings(self._engines[key]):
-                warnings.warn(text, stacklevel=6)
+                warnings.warn(as_keywords(text), stacklevel=6)
         return self._engines[key]
 
     def _chosen(self, engine: Engine) -> tuple[str, ...]:

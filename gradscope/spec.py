@@ -1,11 +1,12 @@
 """What a model expects of its data, and the batch in which data reaches the engine."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from gradscope.errors import check_choice
+from gradscope.options import Reduction
 
 LossKind = Literal["sparse", "categorical", "binary", "elementwise", "other"]
 
@@ -66,4 +67,4 @@ class Batch:
 
 
 def check_reduction(reduction: str) -> None:
-    check_choice("reduction", reduction, ("mean", "sum", "batch"))
+    check_choice("reduction", reduction, get_args(Reduction))

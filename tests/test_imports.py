@@ -13,7 +13,18 @@ from tests.display import results
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("cli", "display", "analysis", "run", "scope", "symbolic", "caveats", "binding", "engine"),
-    *("models", "data", "store", "device", "spec", "errors"),
+    *(
+        "models",
+        "data",
+        "store",
+        "hdf5",
+        "device",
+        "machine",
+        "spec",
+        "public",
+        "options",
+        "errors",
+    ),
 ]
 
 

@@ -1,6 +1,6 @@
 """`aggregate`: one gradient for each weight, over all the rows."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -9,6 +9,12 @@ from gradscope.data import Batch
 from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Form, Request
 from gradscope.models.patterns import Patterns, choose_weights
+from gradscope.options import (
+    Model,
+    Options,
+    Reduction,
+)
+from gradscope.public import public
 from gradscope.run.job import Job, Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Moments, Sum, TableMoments, Totals
@@ -19,16 +25,22 @@ from gradscope.store import Result, Writer
 _COMPARED_ROWS = 64
 
 
+@public
 def aggregate(
-    model: Any,
-    data: Any,
+    model: Model,
+    data: object,
     *,
     weights: Patterns = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     stats: bool = False,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Result:
-    """The mean or sum of the examples' gradients plus the penalty's, or Keras's batch gradient."""
+    """The mean or sum of the examples' gradients plus the penalty's, or Keras's batch gradient.
+
+    Args:
+        reduction: The mean or sum over examples, or Keras's own loss on the rows as one batch.
+        stats: Add the variance across examples, and signal-to-noise.
+    """
     check_reduction(reduction)
     arguments = {"weights": weights, "reduction": reduction, "stats": stats}
     return run(Aggregate, model, data, arguments, options)
@@ -41,7 +53,7 @@ class Aggregate(Job):
         super().__init__(setup)
         self.reduction, self.stats = reduction, stats
         self.weights, self.left_out = choose_weights(
-            self.engine.names, weights, setup.options.include_frozen
+            self.engine.names, weights, setup.options["include_frozen"]
         )
         form: Form = "moments" if stats else "sum"
         self.program = setup.program(Request(self.weights, frozenset([form])))

@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -15,6 +15,12 @@ from gradscope.analysis.attribution.moved import REQUEST, Mover, Points
 from gradscope.data import Batch
 from gradscope.engine.request import Place, Results
 from gradscope.errors import GradscopeError, check_choice, check_count, listing
+from gradscope.options import (
+    Attribution,
+    Model,
+    Options,
+)
+from gradscope.public import public
 from gradscope.run.job import Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Totals
@@ -24,20 +30,24 @@ from gradscope.store import Result, Writer
 _TRIAL_ROWS = 4
 
 
+@public
 def input_gradients(
-    model: Any,
-    data: Any,
+    model: Model,
+    data: object,
     *,
-    method: str = "gradient",
-    baseline: Any = None,
+    method: Attribution = "gradient",
+    baseline: object = None,
     steps: int | None = None,
     noise: float | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Result:
     """Row i is the gradient of example i's loss at its input, or an attribution of that loss.
 
-    `method` is "gradient", "times-input", "smoothgrad" (with `steps` and `noise`) or "integrated"
-    (with `steps` and `baseline`: a number, one example, a dict of these by input, or a file).
+    Args:
+        method: The plain gradient, times the input, its mean over noisy copies, or integrated.
+        baseline: Where "integrated" starts: a number, an example, a dict of these, or a file.
+        steps: The noisy copies of "smoothgrad" (50), or the steps of "integrated" (as needed).
+        noise: The noise of "smoothgrad", as a share of each example's range. Default: 0.15.
     """
     check_choice("method", method, tuple(_METHODS))
     check_count("steps", steps)
@@ -143,7 +153,7 @@ class SmoothGrad(Moving):
         self._steps, self._noise = steps, noise
 
     def attribute(self, mover: Mover, gradients: Points, step: Step) -> Points:
-        return smoothgrad.smoothgrad(mover, self._steps, self._noise, self.setup.options.seed)
+        return smoothgrad.smoothgrad(mover, self._steps, self._noise, self.setup.options["seed"])
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         writer.note(

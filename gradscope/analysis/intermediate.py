@@ -1,6 +1,6 @@
 """`intermediate`: each row's gradient at the output of a layer, and Grad-CAM maps."""
 
-from typing import Any
+from typing import Unpack
 
 from gradscope.analysis.at_sites import Arrays, AtSites
 from gradscope.analysis.attribution.gradcam import channels_first, class_map, last_feature_map
@@ -9,6 +9,8 @@ from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Request, Results
 from gradscope.errors import GradscopeError, listing
 from gradscope.models.patterns import Patterns, choose_layers
+from gradscope.options import Model, Options
+from gradscope.public import public
 from gradscope.run.job import Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Totals
@@ -16,20 +18,24 @@ from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer
 
 
+@public
 def intermediate(
-    model: Any,
-    data: Any,
+    model: Model,
+    data: object,
     *,
     layer: Patterns = None,
     pre_activation: bool = False,
     activations: bool = False,
     gradcam: bool = False,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Result:
     """Row i is the gradient of example i's loss at the layer's output for that example.
 
-    With `gradcam`, the defaults are Grad-CAM's own: the predicted class's score, at the last
-    convolutional feature map.
+    Args:
+        layer: Layers by name (dense1, base.conv1), by a glob, or 'last'. Default: all.
+        pre_activation: Look before the layer's own activation.
+        activations: Also keep the layers' outputs.
+        gradcam: Add Grad-CAM maps: by default of the predicted class, at the last convolution.
     """
     arguments = {"layer": layer, "pre_activation": pre_activation, "activations": activations}
     if not gradcam:

@@ -1,6 +1,6 @@
 """`per-example`: each row's gradient for each weight."""
 
-from typing import Any
+from typing import Any, Unpack, get_args
 
 import numpy as np
 
@@ -9,6 +9,12 @@ from gradscope.data import Batch
 from gradscope.engine.request import Request, Results
 from gradscope.errors import check_choice, check_count
 from gradscope.models.patterns import Patterns, choose_weights
+from gradscope.options import (
+    Model,
+    Options,
+    Store,
+)
+from gradscope.public import public
 from gradscope.run.job import Job, Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Size, Totals
@@ -16,19 +22,25 @@ from gradscope.run.setup import Setup
 from gradscope.store import Key, Result, Writer
 
 
+@public
 def per_example(
-    model: Any,
-    data: Any,
+    model: Model,
+    data: object,
     *,
     weights: Patterns = None,
-    store: str | None = None,
+    store: Store | None = None,
     project: int | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Result:
-    """Row i is the gradient of example i's loss. `store` is "full", or "norms" with `project`."""
+    """Row i is the gradient of example i's loss.
+
+    Args:
+        store: Each gradient, a smaller lossless form, or its norm (the default with `project`).
+        project: Add a random projection to this many numbers, which keeps inner products.
+    """
     check_count("project", project)
     store = store or ("norms" if project else "full")
-    check_choice("store", store, ("full", "compact", "norms"))
+    check_choice("store", store, get_args(Store))
     arguments = {"weights": weights, "store": store, "project": project}
     return run(PerExample, model, data, arguments, options)
 
@@ -43,7 +55,7 @@ class PerExample(Job):
     def __init__(self, setup: Setup, weights: Patterns, store: Any, project: int | None) -> None:
         super().__init__(setup)
         self.weights, self.left_out = choose_weights(
-            self.engine.names, weights, setup.options.include_frozen
+            self.engine.names, weights, setup.options["include_frozen"]
         )
         self.group = "norms" if store == "norms" else "per_example"
         self.program = setup.program(Request(self.weights, frozenset([store, "norms"]), project))

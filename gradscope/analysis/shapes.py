@@ -1,27 +1,34 @@
 """`shapes`: the form in which TensorFlow gives each weight's gradient, and why."""
 
 import math
-from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from gradscope.engine.objectives import NoLoss
 from gradscope.engine.request import Request
 from gradscope.models.patterns import Patterns, choose_weights
-from gradscope.run.options import Options
+from gradscope.options import (
+    Model,
+    Options,
+)
+from gradscope.public import public
+from gradscope.run.options import parse
 from gradscope.run.setup import Setup
 from gradscope.store import Result
 
 
-def shapes(model: Any, data: Any = None, *, weights: Patterns = None, **options: Any) -> Result:
+@public
+def shapes(
+    model: Model, data: object = None, *, weights: Patterns = None, **options: Unpack[Options]
+) -> Result:
     """Explain one batch's gradients. The entries are in `result.records["shapes"]`."""
-    parsed = Options.parse(options)
+    parsed = parse(options)
     notes = []
     try:
         setup = Setup(model, data, parsed, made_up=True)
     except NoLoss:
-        setup = Setup(model, data, replace(parsed, of="output"), made_up=True)
+        setup = Setup(model, data, {**parsed, "of": "output"}, made_up=True)
         notes.append("The model has no loss, so these are gradients of the sum of its outputs.")
     with setup, setup.writer("shapes", {"weights": weights}) as writer:
         entries = _entries(setup, weights, real=data is not None)
@@ -43,10 +50,10 @@ def shapes(model: Any, data: Any = None, *, weights: Patterns = None, **options:
 
 def _entries(setup: Setup, patterns: Patterns, real: bool) -> list[dict[str, Any]]:
     engine = setup.engine
-    chosen, reasons = choose_weights(engine.names, patterns, setup.options.include_frozen)
+    chosen, reasons = choose_weights(engine.names, patterns, setup.options["include_frozen"])
     program = engine.program(Request(chosen, frozenset(["sum"])), engine.feed(setup.first()))
     reasons |= program.plan.remarks.no_gradient
-    batch = setup.first(setup.options.batch_size or program.batch_size)
+    batch = setup.first(setup.options["batch_size"] or program.batch_size)
     results = engine.as_one_batch(chosen, engine.feed(batch))
 
     entries = []

@@ -1,16 +1,17 @@
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from gradscope.cli.options import command, weights
 from gradscope.cli.running import run
+from gradscope.options import Reduction
 
 
 @command("aggregate")
 @weights
 @click.option(
     "--reduction",
-    type=click.Choice(["mean", "sum", "batch"]),
+    type=click.Choice(get_args(Reduction)),
     help="The mean (default) or the sum over examples, or the gradient of the loss that Keras "
     "computes with the whole slice as one batch.",
 )

@@ -1,11 +1,12 @@
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from gradscope.cli.options import POSITIVE, command
 from gradscope.cli.running import run
+from gradscope.options import Attribution
 
 
 def _number_or_file(value: str) -> float | Path:
@@ -20,7 +21,7 @@ def _number_or_file(value: str) -> float | Path:
 @command("input")
 @click.option(
     "--method",
-    type=click.Choice(["gradient", "times-input", "smoothgrad", "integrated"]),
+    type=click.Choice(get_args(Attribution)),
     help="The plain gradient (default), gradient times input, its mean over noisy copies, or "
     "integrated gradients.",
 )

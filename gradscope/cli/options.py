@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from gradscope.options import MEANINGS
+
 POSITIVE = click.IntRange(min=1)
 
 
@@ -16,88 +18,51 @@ class Shared(click.Option):
 
 
 def _option(*names: str, **settings: Any) -> Shared:
-    return Shared(names, **settings)
+    option = Shared(names, **settings)
+    option.help = option.help or MEANINGS[str(option.name)]
+    return option
 
 
-def _flag(*names: str, help: str) -> Shared:
-    return Shared(names, is_flag=True, help=help)
+def _flag(*names: str, help: str | None = None) -> Shared:
+    return _option(*names, is_flag=True, help=help)
 
 
 SECTIONS = {
     "Model": [
-        _option(
-            "--code",
-            metavar="FILE.py[:Name]",
-            help="File with the model's custom classes. Name is a model class or factory; MODEL "
-            "is then its weights file.",
-        ),
-        _flag("--trust", help="Allow code stored inside the model file to run."),
-        _flag("--include-frozen", help="Also differentiate weights that are frozen."),
+        _option("--code", metavar="FILE.py[:Name]"),
+        _flag("--trust"),
+        _flag("--include-frozen"),
     ],
     "Data": [
-        _option(
-            "--x",
-            metavar="KEY",
-            multiple=True,
-            help="Array or column of the inputs. Repeat as INPUT=KEY for several inputs.",
-        ),
-        _option(
-            "--y",
-            metavar="KEY",
-            multiple=True,
-            help="Array, column or file of the labels. Repeat as OUTPUT=KEY for several outputs.",
-        ),
-        _option("--sample-weight", metavar="KEY", help="Array or column of sample weights."),
-        _option("--split", metavar="NAME", help="Part of the data, such as train or test."),
-        _option("--scale", metavar="FACTOR", help="Multiply the inputs, as in --scale 1/255."),
+        _option("--x", metavar="KEY", multiple=True),
+        _option("--y", metavar="KEY", multiple=True),
+        _option("--sample-weight", metavar="KEY"),
+        _option("--split", metavar="NAME"),
+        _option("--scale", metavar="FACTOR"),
+        _option("--encoding", metavar="NAME"),
     ],
     "Slice": [
-        _option("--slice", metavar="START:STOP[:STEP]", help="Use these rows of DATA."),
-        _option("--sample", metavar="N", type=POSITIVE, help="Use N rows drawn at random."),
-        _option(
-            "--seed",
-            metavar="S",
-            type=click.IntRange(min=0),
-            help="Seed of everything random: samples, dropout, noise, projections.",
-        ),
-        _option(
-            "--batch-size",
-            metavar="B",
-            type=POSITIVE,
-            help="Rows at a time. No result depends on it. Default: sized to memory.",
-        ),
+        _option("--slice", metavar="START:STOP[:STEP]"),
+        _option("--sample", metavar="N", type=POSITIVE),
+        _option("--seed", metavar="S", type=click.IntRange(min=0)),
+        _option("--batch-size", metavar="B", type=POSITIVE),
     ],
     "Objective": [
-        _option(
-            "--of",
-            metavar="OBJECTIVE",
-            help="What to differentiate: loss (default), class:predicted, class:true, class:K, "
-            "output or layer:NAME.",
-        ),
-        _option("--loss", metavar="NAME", help="A Keras loss, in place of the compiled one."),
-        _option(
-            "--from-logits/--no-from-logits",
-            default=None,
-            help="Whether the model's outputs are logits. Default: as compiled.",
-        ),
-        _flag("--training", help="Turn dropout on, with a fresh mask for each row."),
+        _option("--of", metavar="OBJECTIVE"),
+        _option("--loss", metavar="NAME"),
+        _option("--from-logits/--no-from-logits", default=None),
+        _flag("--training"),
     ],
     "Output": [
-        _option(
-            "-o",
-            "--output",
-            metavar="FILE",
-            type=click.Path(path_type=Path, readable=False),
-            help="The result file. An earlier result there is replaced.",
-        ),
-        _flag("--force", help="Replace FILE even if it is not a gradscope result."),
-        _flag("--resume", help="Carry on from where the same command was interrupted."),
+        _option("-o", "--output", metavar="FILE", type=click.Path(path_type=Path, readable=False)),
+        _flag("--force"),
+        _flag("--resume"),
         _flag("--json", help="Print one JSON object in place of the table."),
         _flag("-q", "--quiet", help="No progress, and no table for a result that is written."),
     ],
     "Scale": [
-        _option("--workers", metavar="N", type=POSITIVE, help="Use N local Ray workers."),
-        _option("--ray", metavar="ADDRESS", help="Use the Ray cluster at this address."),
+        _option("--workers", metavar="N", type=POSITIVE),
+        _option("--ray", metavar="ADDRESS"),
     ],
 }
 for _section, _options in SECTIONS.items():
@@ -105,10 +70,7 @@ for _section, _options in SECTIONS.items():
         _shared.section = _section
 
 weights = click.option(
-    "--weights",
-    metavar="PATTERN",
-    multiple=True,
-    help="A weight (dense1.kernel), a layer, a glob or 'last'. Repeatable. Default: all.",
+    "--weights", metavar="PATTERN", multiple=True, help=f"{MEANINGS['weights']} Repeatable."
 )
 
 

@@ -1,16 +1,17 @@
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from gradscope.cli.options import POSITIVE, command, weights
 from gradscope.cli.running import run
+from gradscope.options import Store
 
 
 @command("per-example")
 @weights
 @click.option(
     "--store",
-    type=click.Choice(["full", "compact", "norms"]),
+    type=click.Choice(get_args(Store)),
     help="Keep every gradient (default), a smaller lossless form of it, or only its norm.",
 )
 @click.option(

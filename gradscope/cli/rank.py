@@ -1,15 +1,16 @@
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from gradscope.cli.options import POSITIVE, command, weights
 from gradscope.cli.running import run
+from gradscope.options import Ranking
 
 
 @command("rank")
 @click.option(
     "--by",
-    type=click.Choice(["norm", "self-influence"]),
+    type=click.Choice(get_args(Ranking)),
     help="The gradient's norm (default), or its square summed over --checkpoints.",
 )
 @click.option("--top", metavar="K", type=POSITIVE, help="How many examples to list. Default: 20.")

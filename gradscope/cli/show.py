@@ -26,10 +26,11 @@ def show(path: str, name: str | None, csv: bool, json: bool) -> None:
     from gradscope.display.results import print_result
     from gradscope.display.statistics import statistics
     from gradscope.display.tensor import print_tensor
+    from gradscope.store.reader import intact
 
     if csv and json:
         raise click.UsageError("choose either --csv or --json.")
-    with gradscope.open(path) as result, printing():
+    with gradscope.open(path) as result, intact(result, asked=name), printing():
         if csv:
             sys.stdout.writelines(csv_lines(result, name))
         elif name is None and json:

@@ -1,9 +1,10 @@
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from gradscope.cli.options import command, weights
 from gradscope.cli.running import run
+from gradscope.options import Reduction
 
 
 @command("track", without=("resume", "workers", "ray"))
@@ -23,7 +24,7 @@ from gradscope.cli.running import run
 @weights
 @click.option(
     "--reduction",
-    type=click.Choice(["mean", "sum", "batch"]),
+    type=click.Choice(get_args(Reduction)),
     help="As in aggregate. Default: mean.",
 )
 def track(**options: Any) -> None:

@@ -76,6 +76,7 @@ class Field:
     # From a table or a folder, which can hold neither a shape nor one-hot rows.
     flat: bool = False
     classes: tuple[str, ...] | None = None  # the names behind class numbers
+    columns: tuple[str, ...] | None = None  # the names of a row's values, in a table
 
 
 # Fields as the user arranged them: alone, by position or by name.

@@ -126,6 +126,7 @@ class Data:
             for field, spec in zip(y, signature.outputs, strict=True)
         ]
         refuse_broadcast(signature, x, y)
+        self.fields = fields
         self.index, self.files, self.feature_names = index, tuple(files), feature_names
         self.class_names = next((field.classes for field in y if field and field.classes), None)
         self.notes, self.warnings, self.close = log.notes, log.warnings, close

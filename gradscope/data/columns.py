@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from gradscope.data import keys
 from gradscope.data.arrays import Array, Field, Group
 from gradscope.data.contents import Contents, Inputs
@@ -16,6 +18,8 @@ from gradscope.errors import GradscopeError, listing
 from gradscope.spec import Input, Output
 
 INDEX = re.compile(r"|unnamed: \d+(\.\d+)?|index", re.IGNORECASE)
+_ID = re.compile(r"(?i:(^|[\W_])(id|idx|key|no|nr|row|rownum(ber)?))$|[a-z](Id|ID)$")
+_ID_ROWS = 32
 Choice = dict[str, list[int]]  # the columns for each name; "" when the user gave none
 
 
@@ -24,9 +28,10 @@ class Columns(Contents, ABC):
 
     names: list[str]
     kinds: list[str]  # "number", "text" or "empty"
+    has_header = True
 
     @abstractmethod
-    def array(self, columns: list[int], shape: tuple[int, ...], dtype: str) -> Array:
+    def array(self, columns: list[int], shape: tuple[int, ...], dtype: str, log: Log) -> Array:
         """The columns as rows of this shape: float32, float64 or, for text, object."""
 
     def prepare(self, every_row: bool, log: Log) -> None:
@@ -59,11 +64,11 @@ class Columns(Contents, ABC):
             return selection
         if weights:
             log.note(f"sample weights: {self._label(weights)}")
-        labels = self.assign(y_files, outputs, "--y", self.field) or self._labels(y, labelled)
+        labels = self.assign(y_files, outputs, "--y", self.field) or self._labels(y, labelled, log)
         return replace(
             selection,
             y=labels,
-            weights=self._field(weights) if weights else self.given_weights(),
+            weights=self._field(weights, log) if weights else self.given_weights(),
             no_labels=f"no column of {self.name} is marked as the labels.\n{self._offer('--y')}",
         )
 
@@ -75,6 +80,9 @@ class Columns(Contents, ABC):
     def _label(self, columns: list[int]) -> str:
         shown = listing((repr(self.names[column]) for column in columns), most=4)
         return f"column{'s' if len(columns) > 1 else ''} {shown} of {self.name}"
+
+    def _named(self, columns: list[int]) -> tuple[str, ...] | None:
+        return tuple(self.names[column] for column in columns) if self.has_header else None
 
     def _is_file(self, item: str) -> bool:
         return item not in self.names and item.lower().endswith(".npy")
@@ -153,7 +161,29 @@ class Columns(Contents, ABC):
         if left:
             log.note(f"{self._label(left)}: left out, as an index or as holding no {kind}s")
         log.note(f"inputs: {self._label(columns)}")
+        if kind == "number" and (ids := self._like_ids(columns)):
+            log.warn(
+                f"{self._label(ids)}: taken as an input, but it looks like a row id. "
+                "Name the inputs with --x to leave it out, or to confirm it."
+            )
         return {"": columns}
+
+    def _like_ids(self, columns: list[int]) -> list[int]:
+        """Named `id`; or in the first rows, counting up, or named like an id and never repeated."""
+        array = self.array(columns, (len(columns),), "float64", Log())
+        try:
+            values = array.take(np.arange(min(array.shape[0], _ID_ROWS)))
+        except GradscopeError:  # it is raised when a chosen row is read
+            values = np.full((1, len(columns)), np.nan)
+        with np.errstate(invalid="ignore"):
+            distinct = (values % 1 == 0).all(0) & np.diff(np.sort(values, 0), axis=0).all(0)
+            counting = (np.diff(values, axis=0) == 1).all(0) & (len(values) > 4)
+        return [
+            column
+            for column, unique, counts in zip(columns, distinct, counting, strict=True)
+            if self.names[column].casefold() == "id"
+            or (unique and (counts or _ID.search(self.names[column])))
+        ]
 
     def _inputs(self, x: Choice, inputs: Inputs, log: Log) -> tuple[Group, tuple[str, ...] | None]:
         specs = {spec.name: spec for spec in inputs or ()}
@@ -177,21 +207,23 @@ class Columns(Contents, ABC):
         text = spec.dtype == "string" or (not spec.dtype and self.kinds[columns[0]] == "text")
         single = spec.dtype in (None, "float32") and spec.vocabulary is None
         dtype = "object" if text else "float32" if single else "float64"
-        array = self.array(columns, shape, dtype)
-        return Field(self._label(columns), array, self._offer("--x"), flat=True)
+        array = self.array(columns, shape, dtype, log)
+        return Field(
+            self._label(columns), array, self._offer("--x"), True, columns=self._named(columns)
+        )
 
-    def _field(self, columns: list[int]) -> Field:
+    def _field(self, columns: list[int], log: Log) -> Field:
         single = len(columns) == 1
         dtype = "object" if single and self.kinds[columns[0]] == "text" else "float64"
-        array = self.array(columns, () if single else (len(columns),), dtype)
-        return Field(self._label(columns), array, flat=True)
+        array = self.array(columns, () if single else (len(columns),), dtype, log)
+        return Field(self._label(columns), array, flat=True, columns=self._named(columns))
 
-    def _labels(self, y: Choice, outputs: Sequence[Output]) -> Group | None:
+    def _labels(self, y: Choice, outputs: Sequence[Output], log: Log) -> Group | None:
         if list(y) != [""]:
-            return {name: self._field(columns) for name, columns in y.items()} or None
+            return {name: self._field(columns, log) for name, columns in y.items()} or None
         if len(y[""]) == len(outputs):
-            return [self._field([column]) for column in y[""]]
-        return self._field(y[""])
+            return [self._field([column], log) for column in y[""]]
+        return self._field(y[""], log)
 
 
 def _size(spec: Input) -> int | None:

@@ -1,24 +1,35 @@
 """A pandas DataFrame, whose columns are chosen as those of a CSV file are."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 
 from gradscope.data.arrays import Array, MemoryArray
 from gradscope.data.columns import Columns
+from gradscope.data.log import Log
 from gradscope.data.options import DataOptions
 from gradscope.errors import GradscopeError
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
-def is_frame(data: Any) -> bool:
+
+def is_frame(data: object) -> "TypeGuard[DataFrame]":
     return hasattr(data, "columns") and hasattr(data, "iloc")
 
 
 class Frame(Columns):
-    def __init__(self, frame: Any, options: DataOptions, resources: ExitStack) -> None:
-        super().__init__("the DataFrame", options, resources)
+    def __init__(
+        self,
+        frame: "DataFrame",
+        options: DataOptions,
+        resources: ExitStack,
+        name: str = "the DataFrame",
+    ) -> None:
+        super().__init__(name, options, resources)
         self.frame, self.names = frame, [str(name) for name in frame.columns]
+        self.has_header = self.names != [str(number) for number in range(len(self.names))]
         # A categorical column is of the kind of its categories.
         dtypes = [getattr(dtype, "categories", np.empty(0, object)).dtype for dtype in frame.dtypes]
         self.kinds = [
@@ -26,8 +37,12 @@ class Frame(Columns):
             for own, inner in zip(frame.dtypes, dtypes, strict=True)
         ]
 
-    def array(self, columns: list[int], shape: tuple[int, ...], dtype: str) -> Array:
-        part = self.frame.iloc[:, columns]
+    def array(self, columns: list[int], shape: tuple[int, ...], dtype: str, log: Log) -> Array:
+        return MemoryArray(self.values(self.frame.iloc[:, columns], columns, shape, dtype))
+
+    def values(
+        self, part: "DataFrame", columns: list[int], shape: tuple[int, ...], dtype: str
+    ) -> np.ndarray:
         if dtype == "object":
             values = np.where(part.isna(), "", part.astype(str).to_numpy(object))
         else:
@@ -35,4 +50,4 @@ class Frame(Columns):
                 values = part.to_numpy(dtype, na_value=np.nan)
             except (TypeError, ValueError) as error:
                 raise GradscopeError(f"{self._label(columns)} must be numbers: {error}.") from error
-        return MemoryArray(values.reshape(len(part), *shape))
+        return values.reshape(len(part), *shape)

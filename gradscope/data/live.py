@@ -72,7 +72,9 @@ def is_several(value: Any) -> bool:
 
 def to_group(value: Any, label: str) -> Group:
     def field(item: Any, name: str) -> Field:
-        return Field(name, to_array(item, name))
+        names = tuple(getattr(item, "columns", ()))
+        named = bool(names) and all(isinstance(column, str) for column in names)
+        return Field(name, to_array(item, name), columns=names if named else None)
 
     if isinstance(value, Mapping):
         present = {str(key): item for key, item in value.items() if item is not None}

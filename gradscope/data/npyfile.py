@@ -17,7 +17,11 @@ from gradscope.data import limits
 from gradscope.data.arrays import BLOCK_BYTES, GAP_BYTES, SpanArray
 from gradscope.errors import GradscopeError
 
-MAGIC = b"\x93NUMPY"
+MAGIC = npy.MAGIC_PREFIX
+# Version 3 differs only in the names of records, which are refused.
+_PARSERS = {(1, 0): npy.read_array_header_1_0} | dict.fromkeys(
+    [(2, 0), (3, 0)], npy.read_array_header_2_0
+)
 
 
 def damaged(name: str, detail: object) -> GradscopeError:
@@ -129,32 +133,22 @@ class RawArray(SpanArray):
 
 def read_header(source: Bytes, name: str) -> RawArray:
     """Check an array's header against the bytes that follow it, reading none of them."""
-    if source.size < 12:
-        raise damaged(name, "it ends inside its header")
-    lead = source.read(0, 12).tobytes()
-    if not lead.startswith(MAGIC):
+    head = source.read(0, min(source.size, 12 + limits.HEADER_BYTES)).tobytes()
+    if not MAGIC.startswith(head[: len(MAGIC)]):
         raise GradscopeError(f"{name} is not a NumPy array. Save it with numpy.save.")
-    if lead[6] not in (1, 2, 3):
-        raise damaged(name, f"it claims version {lead[6]} of the .npy format")
-    prefix = 10 if lead[6] == 1 else 12
-    length = int.from_bytes(lead[8:prefix], "little")
-    if length > limits.HEADER_BYTES:
-        raise damaged(name, f"its header claims {length:,} bytes, over the limit of 64 KiB")
-    if prefix + length > source.size:
-        raise damaged(name, "it ends inside its header")
-    header = io.BytesIO(source.read(8, prefix + length - 8).tobytes())
-    parse = npy.read_array_header_1_0 if lead[6] == 1 else npy.read_array_header_2_0
+    header = io.BytesIO(head)
     try:
         with warnings.catch_warnings(action="ignore"):
+            parse = _PARSERS[npy.read_magic(header)]
             shape, fortran, dtype = parse(header, max_header_size=limits.HEADER_BYTES)
     except Exception as error:  # the parser lets through whatever Python's own raises
-        raise damaged(name, "its header cannot be read") from error
+        raise damaged(name, "its header cannot be read within the limit of 64 KiB") from error
     if len(shape) > 32 or dtype.shape or any(type(n) is not int or n < 0 for n in shape):
         raise damaged(name, "its header holds an impossible shape")
-    needed, held = math.prod(shape) * dtype.itemsize, source.size - prefix - length
+    needed, held = math.prod(shape) * dtype.itemsize, source.size - header.tell()
     if needed > held and not dtype.hasobject:
         raise damaged(name, f"its header promises shape {shape}, but only {held:,} bytes follow")
-    return RawArray(source, name, shape, dtype, prefix + length, fortran)
+    return RawArray(source, name, shape, dtype, header.tell(), fortran)
 
 
 def open_npy(path: Path, resources: ExitStack) -> RawArray:

@@ -24,6 +24,7 @@ class DataOptions:
     slice: str | builtins.slice | None = None
     sample: int | None = None
     seed: int = 0
+    encoding: str | None = None
 
 
 def parse_scale(scale: float | str | None) -> float | None:

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from gradscope.data.alignment import Fields, aligned
 from gradscope.data.batches import Data, input_adapters, reading
 from gradscope.data.contents import Contents
 from gradscope.data.formats import open_file
+from gradscope.data.formats.table import Table
 from gradscope.data.frames import Frame, is_frame
 from gradscope.data.live import open_live
 from gradscope.data.log import Log
@@ -45,14 +47,18 @@ class Source:
             return dict(zip(group, arrays, strict=True))
         return arrays if isinstance(group, list) else arrays[0]
 
-    def bind(self, signature: Signature) -> Data:
-        """Choose arrays and rows for this model, and check what is cheap to check now."""
+    def bind(self, signature: Signature, like: tuple[Fields, Fields] = ((), ())) -> Data:
+        """Choose arrays and rows for this model, and check what is cheap to check now.
+
+        A table's columns are put in the order of those of `like`: other inputs, and other labels.
+        """
         contents = self._contents
         outputs = () if signature.labels == "unused" else signature.outputs
         log = contents.log.copy()
         with reading(contents.name):
             selection = contents.select(signature.inputs, outputs, log)
-            fields = match(selection, signature)
+            x, y, weights = match(selection, signature)
+            fields = aligned(x, like[0], log), aligned(y, like[1], log), weights
             total = count_rows([field for role in fields for field in role if field])
             return Data(
                 signature,
@@ -80,5 +86,7 @@ def open_source(data: Any, options: DataOptions) -> Source:
             contents = Frame(data, options, resources)
         else:
             contents = open_live(data, options, resources)
+        if options.encoding and not isinstance(contents, Table):
+            contents.log.warn("--encoding has no effect, because the data is not a text table.")
         on_failure.pop_all()
     return Source(contents)

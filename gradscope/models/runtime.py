@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -41,12 +42,21 @@ def import_tensorflow(quiet: bool = False) -> Any:
         for name in ("tensorflow", "absl"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", module=_NOISY_MODULES)
+    if version_numbers(keras.__version__) < (3, 10):
+        raise GradscopeError(
+            f"this is Keras {keras.__version__}, and gradscope needs 3.10 or later, with "
+            "TensorFlow 2.18 or later.\nUpgrade: pip install 'keras>=3.10' 'tensorflow>=2.18'"
+        )
     if keras.backend.backend() != "tensorflow":
         raise GradscopeError(
             f"Keras is already running on {keras.backend.backend()}, but gradscope needs its "
             "TensorFlow backend.\nSet KERAS_BACKEND=tensorflow before Keras is first imported."
         )
     return tf
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3]) or (0,)
 
 
 @contextlib.contextmanager

@@ -5,13 +5,12 @@ import math
 import os
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import replace
 from typing import Any
 
 from gradscope.errors import GradscopeError
+from gradscope.options import Options
 from gradscope.run.connection import connected, import_ray
 from gradscope.run.job import Job, Steps
-from gradscope.run.options import Options
 from gradscope.run.worker import Assignment, Worker
 from gradscope.store.target import Stopped
 
@@ -30,7 +29,7 @@ def check(model: Any, options: Options) -> None:
             "each Ray worker loads the model from its file, so a live model cannot be used.\n"
             "Save it with model.save('model.keras'), and pass that path."
         )
-    import_ray(options.ray)
+    import_ray(options["ray"])
 
 
 def cluster_steps(job: Job, arguments: dict[str, Any], start: int) -> Steps:
@@ -40,9 +39,9 @@ def cluster_steps(job: Job, arguments: dict[str, Any], start: int) -> Steps:
     if not starts:
         return
     identity = setup.identity(job.inputs(arguments))
-    portable = replace(options, progress=None, batch_size=job.batch_size)
+    portable = Options({**options, "progress": None, "batch_size": job.batch_size})
     assignment = Assignment(type(job), *setup.given, arguments, portable, os.getcwd(), identity)
-    with connected(options.ray, options.workers) as ray:
+    with connected(options["ray"], options["workers"]) as ray:
         count, cores, gpus = shares([n["Resources"] for n in ray.nodes() if n["Alive"]], options)
         count = min(count, len(starts))
         _say(options, f"Starting Ray workers: {count}, with {cores} of the cores each.")
@@ -81,7 +80,7 @@ def shares(nodes: list[dict[str, float]], options: Options) -> tuple[int, int, f
     sizes = [int(node["CPU"]) for node in nodes]
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     usual = sum(gpus) or sum(size // min(_DEFAULT_CORES, *sizes) for size in sizes)
-    count = min(options.workers or usual, sum(sizes))
+    count = min(options["workers"] or usual, sum(sizes))
     each_gpu = math.ceil(count / sum(gpus)) if sum(gpus) else count
 
     def room(cores: int) -> int:
@@ -139,5 +138,5 @@ def _in_order(
 
 
 def _say(options: Options, text: str) -> None:
-    if options.progress:
-        options.progress.note(text)
+    if options["progress"]:
+        options["progress"].note(text)

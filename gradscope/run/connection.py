@@ -6,15 +6,17 @@ import signal
 import socket
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
-from unittest.mock import patch
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from gradscope import machine
 from gradscope.errors import GradscopeError, missing_extra
 from gradscope.models.runtime import without_stderr
 from gradscope.store.target import Stopped
+
+Setting = TypeVar("Setting")
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -60,7 +62,7 @@ def connected(address: str | None, workers: int | None) -> Iterator[Any]:
         if threading.current_thread() is threading.main_thread():  # Ray would keep its own
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         # Whatever it is told, Ray prints its retries and its autoscaler's tips to stdout.
-        stack.enter_context(patch.object(ray._private.worker, "_worker_logs_enabled", debug))
+        stack.enter_context(_changed(vars(ray._private.worker), _worker_logs_enabled=debug))
         stack.callback(ray.shutdown, wait_for_processes=True)
         try:
             with (
@@ -86,22 +88,37 @@ def confined() -> Iterator[None]:
     from ray._private import node, ray_constants
 
     with (
-        patch.dict(os.environ, _ENVIRONMENT),
+        ExitStack() as stack,
+        _changed(os.environ, **_ENVIRONMENT),
         # Under `uv run`, Ray would also upload the current folder and install its project again.
-        patch.multiple(
-            ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
+        _changed(
+            vars(ray_constants), ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
         ),
+    ):
         # With the dashboard and usage reports both off, Ray still starts their server, which asks
         # the cloud providers' metadata services where it is. No setting stops that.
-        patch.object(node.Node, "start_api_server"),
-    ):
+        stack.callback(setattr, node.Node, "start_api_server", node.Node.start_api_server)
+        node.Node.start_api_server = lambda *args, **kwargs: None
         yield
+
+
+@contextmanager
+def _changed(settings: MutableMapping[str, Setting], **values: Setting) -> Iterator[None]:
+    """A Ray that lacks one of its settings fails here, before it can start unconfined."""
+    known = values if settings is not os.environ else values.keys() & settings.keys()
+    before = {name: settings[name] for name in known}
+    settings.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del settings[name]
+        settings.update(before)
 
 
 def _cores(ray: Any) -> int:
     """Those that this process may use, within a container's quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(min(allowed or 1, ray._private.utils.get_num_cpus()))
+    return int(min(machine.cores(), ray._private.utils.get_num_cpus()))
 
 
 def _knock(address: str) -> None:

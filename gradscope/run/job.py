@@ -59,7 +59,7 @@ class Job:
 
     @property
     def batch_size(self) -> int:
-        return self.setup.options.batch_size or self.program.batch_size
+        return self.setup.options["batch_size"] or self.program.batch_size
 
     @cached_property
     def first_step(self) -> Step:

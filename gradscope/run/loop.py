@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from gradscope.errors import GradscopeError
+from gradscope.options import Options
 from gradscope.run import cluster
 from gradscope.run.job import Job, Step, Steps
-from gradscope.run.options import Options
+from gradscope.run.options import parse
 from gradscope.run.reducers import Totals, from_state, merged, to_state
 from gradscope.run.setup import Setup
 from gradscope.run.witness import WITNESS, check_witness, witness
@@ -21,11 +22,13 @@ _WARNED = "warned"  # in a checkpoint: the topics of the warnings so far, which 
 
 
 def run(
-    kind: type[Job], model: Any, data: Any, arguments: dict[str, Any], given: dict[str, Any]
+    kind: type[Job], model: Any, data: Any, arguments: dict[str, Any], given: Options
 ) -> Result:
     """Carry out a command: `kind(setup, **arguments)` over every batch."""
-    options = Options.parse(given)
-    spread = options.workers or options.ray
+    options = parse(given)
+    if options["resume"] and options["output"] is None:
+        raise GradscopeError("resume needs a file to carry on with. Give output= as well.")
+    spread = options["workers"] or options["ray"]
     if spread:
         cluster.check(model, options)
     with (
@@ -37,9 +40,9 @@ def run(
         job = kind(setup, **arguments)
         nbytes = job.nbytes()
         writer.check_space(nbytes, job.cheaper)
-        recorder = _Recorder(writer, setup, witness(job) if options.output else {})
-        if options.progress:
-            options.progress.start(len(setup.data), nbytes, writer.done)
+        recorder = _Recorder(writer, setup, witness(job) if options["output"] else {})
+        if options["progress"]:
+            options["progress"].start(len(setup.data), nbytes, writer.done)
         totals = recorder.take(
             cluster.cluster_steps(job, arguments, writer.done)
             if spread
@@ -99,8 +102,8 @@ class _Recorder:
     def _record(self, start: int, stop: int, step: Step) -> None:
         self._writer.write_rows(start, step.rows)
         self._reached = stop, merged(self._reached[1], step.totals)
-        if self._setup.options.progress:
-            self._setup.options.progress.advance(stop - start)
+        if self._setup.options["progress"]:
+            self._setup.options["progress"].advance(stop - start)
         if time.monotonic() >= self._due and stop < len(self._setup.data):
             self._checkpoint()
 

@@ -18,7 +18,8 @@ from gradscope.engine.request import Request
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import keras_of
 from gradscope.models.loading import open_model
-from gradscope.run.options import Options, as_json
+from gradscope.options import Options
+from gradscope.run.options import as_json, data_options, meaning, settings, unused
 from gradscope.store import Writer
 from gradscope.version import __version__
 
@@ -42,18 +43,18 @@ class Setup:
             raise GradscopeError("there is no data. Give a file, or arrays as (x, y).")
         self.given = model, data
         self.options = options
-        self._source = None if data is None else open_source(data, options.data)
+        self._source = None if data is None else open_source(data, data_options(options))
         try:
             self.opened = open_model(
-                model, code=options.code, trust=options.trust, optimizer=optimizer
+                model, code=options["code"], trust=options["trust"], optimizer=optimizer
             )
             self._announce("Tracing")
-            self.engine = engine_for(self.opened, self._source, options.settings)
+            self.engine = engine_for(self.opened, self._source, settings(options))
             signature = self.engine.signature
             self.data: Data = (
                 self._source.bind(signature)
                 if self._source
-                else synthetic(signature, options.batch_size or _MADE_UP_ROWS)
+                else synthetic(signature, options["batch_size"] or _MADE_UP_ROWS)
             )
         except BaseException:
             self.close()
@@ -75,13 +76,13 @@ class Setup:
         self._announce("Compiling")
         if len(self.data) * working_bytes(program.plan) > _LONG_RUN_BYTES:
             program.compile(
-                self.engine.feed(self.first(self.options.batch_size or program.batch_size))
+                self.engine.feed(self.first(self.options["batch_size"] or program.batch_size))
             )
         return program
 
     def _announce(self, stage: str) -> None:
         # A caller's own progress object need not have this method.
-        if announce := getattr(self.options.progress, "stage", None):
+        if announce := getattr(self.options["progress"], "stage", None):
             announce(stage)
 
     def first(self, rows: int = 1) -> Batch:
@@ -98,9 +99,9 @@ class Setup:
     ) -> Writer:
         """A writer for `options.output`, whose attributes are enough to repeat the run."""
         options = self.options
-        described = as_json({**arguments, **options.meaning()})
+        described = as_json({**arguments, **meaning(options)})
         model, data = (str(part) if isinstance(part, str | Path) else None for part in self.given)
-        model_hash = self.opened.digest or (self._weights_hash() if options.output else None)
+        model_hash = self.opened.digest or (self._weights_hash() if options["output"] else None)
         attrs = {
             "command": command,
             "options": described,
@@ -117,17 +118,20 @@ class Setup:
             },
         }
         identity = None
-        if resumable and options.output is not None:
+        if resumable and options["output"] is not None:
             identity = {"command": command, **self.identity(protect), "options": described}
-        return Writer(
-            options.output,
+        writer = Writer(
+            options["output"],
             rows=rows or len(self.data),
             attrs={name: value for name, value in attrs.items() if value is not None},
             protect=[*self.opened.files, *self.data.files, *protect],
-            force=options.force,
+            force=options["force"],
             resume=identity,
-            resuming=options.resume,
+            resuming=options["resume"],
         )
+        for text in unused(options, command, not self.opened.files, self._source is not None):
+            writer.warn(text)
+        return writer
 
     def identity(self, files: Collection[Path]) -> dict[str, Any]:
         """What must be the same wherever and whenever rows of one result are computed."""

@@ -11,8 +11,8 @@ from gradscope.models.runtime import import_tensorflow
 from gradscope.store.target import Stopped, may_pass
 
 if TYPE_CHECKING:
+    from gradscope.options import Options
     from gradscope.run.job import Job
-    from gradscope.run.options import Options
 
 
 @dataclass(frozen=True)

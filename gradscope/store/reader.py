@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from gradscope.store.lazy import LazyArray
 from gradscope.store.result import Result
 
 _MAX_DEPTH = 8
+_BY_ROW = ("examples", "per_example", "compact", "norms", "intermediate", "input", "scores")
 _DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, IndexError)
 
 
@@ -30,6 +32,21 @@ def open(path: str | os.PathLike[str]) -> Result:
     except BaseException:
         file.close()
         raise
+
+
+@contextmanager
+def intact(result: Result, asked: str | None = None) -> Iterator[None]:
+    """Around code that counts on what a command writes. `asked` is a name that the user chose."""
+    try:
+        yield
+    except (LookupError, ValueError, TypeError, AttributeError) as error:
+        if result.path is None or (asked and isinstance(error, GradscopeError)):
+            raise
+        seen = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise GradscopeError(
+            f"{result.path} looks damaged: it is not as gradscope writes it ({seen}).\n"
+            "If it was edited, repeat the run that made it. GRADSCOPE_DEBUG=1 shows more."
+        ) from error
 
 
 def is_result(path: Path) -> bool:
@@ -98,7 +115,15 @@ def _read(file: h5py.File, path: Path) -> Result:
                 about.records[key[1]] = json.loads(node[()])
             else:
                 arrays[key] = _lazy(node, path)
+    _check_rows(arrays)
     return Result(arrays, about, path, file.close)
+
+
+def _check_rows(arrays: dict[Key, LazyArray]) -> None:
+    """After an edit, a row's values could be shown under another row's number."""
+    rows = {array.shape[:1]: "/".join(key) for key, array in arrays.items() if key[0] in _BY_ROW}
+    if len(rows) > 1:
+        raise ValueError(f"{' and '.join(rows.values())} differ in their number of rows")
 
 
 def _walk(group: h5py.Group, parent: Key) -> Iterator[tuple[Key, Any]]:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradscope.errors import GradscopeError, nearest
+from gradscope.public import keyword_errors
 from gradscope.store.layout import About, Key, to_path
 from gradscope.store.lazy import expand
 
@@ -60,7 +61,8 @@ class Result(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         key = self._find(name)
         if key is None:
-            raise self._unknown(str(name))
+            with keyword_errors():
+                raise self._unknown(str(name))
         array = self._arrays[key]
         return array if self.path else np.asarray(array)
 

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from gradscope.errors import GradscopeError
+from gradscope.machine import available_memory
 from gradscope.store import reader
 from gradscope.store.checkpoint import Checkpoint
 from gradscope.store.container import Container
 from gradscope.store.layout import BY_COLUMN, About, Key
 from gradscope.store.result import Result
-from gradscope.store.space import available_memory, size_text
+from gradscope.store.space import size_text
 from gradscope.store.target import Partial, Stopped, check_target, writing
 
 # Only a power cut loses data that was not synced, and syncing a gigabyte takes seconds. So the
@@ -53,14 +54,14 @@ class MemorySink:
 
 
 class FileSink:
-    def __init__(self, path: Path, rows: int, protect: Iterable[Path], force: bool):
+    def __init__(self, path: Path, rows: int, protect: Iterable[Path], force: bool, resuming: bool):
         self._path, self._rows, self._protect, self._force = path, rows, list(protect), force
         self._positions: dict[Key, int] = {}
         self._container: Container | None = None
         self._sync_from = time.monotonic() + SYNC_AFTER_SECONDS
         with writing(path):
             check_target(path, self._protect, force)
-            self.partial = Partial(path)
+            self.partial = Partial(path, resuming)
 
     @property
     def _file(self) -> Container:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from gradscope.errors import GradscopeError
 from gradscope.store.reader import is_result
 
@@ -80,16 +82,30 @@ def _partial_folder(path: Path) -> Path:
 class Partial:
     """The hidden folder beside an output that holds an unfinished run. One process owns it."""
 
-    def __init__(self, path: Path):
+    def __init__(self, path: Path, resuming: bool):
         self.final = Path(os.path.realpath(path))
-        folder = _partial_folder(path)
+        self.folder = folder = _partial_folder(path)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.is_symlink():
+            raise GradscopeError(f"{folder} is a link, where a folder must go. Remove it.")
+        # The system frees the lock however this process ends.
+        self._lock = FileLock(folder / "lock", blocking=False, thread_local=False)
         try:
-            self._lock = _lock(folder, path)
-        except _NoLocks:
-            # With no way to tell a live run from a dead one, share nothing.
-            folder = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
-            self._lock = _lock_file(folder)
-        self.folder = folder
+            self._lock.acquire()
+        except Timeout:
+            raise GradscopeError(
+                f"another gradscope run is writing {path}.\n"
+                "Wait for it to end, or choose another name with -o."
+            ) from None
+        except (OSError, NotImplementedError) as error:
+            if getattr(error, "errno", errno.ENOLCK) not in (errno.ENOLCK, errno.ENOTSUP):
+                raise
+            if resuming:
+                raise GradscopeError(
+                    f"cannot resume: the file system of {path} has no locks, so a live run cannot "
+                    "be told from a dead one.\nLeave out --resume, or write elsewhere with -o."
+                ) from error
+            self.folder = folder = Path(tempfile.mkdtemp(dir=folder))
         self.data = folder / "data"
         self.text = folder / "text"
         self.checkpoint = folder / "checkpoint"
@@ -104,46 +120,9 @@ class Partial:
         if not keep:
             with suppress(OSError):
                 self.clear()
-                (self.folder / "lock").unlink()
-        os.close(self._lock)
-        with suppress(OSError):
-            self.folder.rmdir()
-
-
-class _NoLocks(Exception):
-    pass
-
-
-def _lock_file(folder: Path) -> int:
-    return os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-
-
-def _lock(folder: Path, path: Path) -> int:
-    """Take the folder's lock, which the system frees however this process ends."""
-    try:
-        import fcntl
-    except ImportError:
-        raise _NoLocks from None
-    while True:
-        with suppress(FileExistsError):
-            folder.mkdir(mode=0o700)
-        if folder.is_symlink():
-            raise GradscopeError(f"{folder} is a link, where a folder must go. Remove it.")
-        try:
-            lock = _lock_file(folder)
-        except FileNotFoundError:  # the run before has just removed the folder
-            continue
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(lock)
-            if not isinstance(error, BlockingIOError):
-                raise _NoLocks from error
-            raise GradscopeError(
-                f"another gradscope run is writing {path}.\n"
-                "Wait for it to end, or choose another name with -o."
-            ) from None
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(lock), (folder / "lock").stat()):
-                return lock
-        os.close(lock)
+                if os.name != "nt":  # where an open file cannot go, and filelock removes it
+                    Path(self._lock.lock_file).unlink()
+        self._lock.release()
+        for folder in (self.folder, Path(self._lock.lock_file).parent):
+            with suppress(OSError):
+                folder.rmdir()

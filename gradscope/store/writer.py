@@ -53,7 +53,7 @@ class Writer:
             self._sink = MemorySink(self._rows)
             return
         path = Path(path).expanduser()
-        self._sink = sink = FileSink(path, self._rows, protect, force)
+        self._sink = sink = FileSink(path, self._rows, protect, force, bool(resuming and resume))
         self._cleanup = weakref.finalize(self, sink.close, True)
         try:
             with writing(path):

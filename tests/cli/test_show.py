@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -86,3 +87,13 @@ def test_a_terminal_without_unicode(path):
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run([*PROGRAM, path, "examples/label"], capture_output=True, env=environment)
     assert done.returncode == 0 and rb"\u732b" in done.stdout and b"###" in done.stdout
+
+
+@pytest.mark.parametrize("edit", ["rows", "attribute"])
+def test_an_edited_result_is_called_damaged(path, edit):
+    with h5py.File(path, "r+") as file:
+        if edit == "rows":
+            file["examples/index"] = file.pop("examples/index")[:-1]
+        else:
+            file["per_example/conv1.kernel"].attrs["source_shape"] = 3
+    assert "damaged" in show(path, status=2)

@@ -160,7 +160,7 @@ def test_reading_imports_no_tensorflow_and_no_extra(tmp_path):
     code = (
         "import sys; from gradscope import data;"
         "data.open_source(sys.argv[1], data.DataOptions()).example(None);"
-        "print({'tensorflow', 'keras', 'PIL', 'pandas'} & set(sys.modules))"
+        "print({'tensorflow', 'keras', 'pyarrow', 'pandas'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, tmp_path / "d.npz"]
     assert subprocess.check_output(command, text=True) == "set()\n"

@@ -1,6 +1,6 @@
 """Live objects, and folders of images, against what TensorFlow and Keras make of them."""
 
-import sys
+import re
 
 import keras
 import numpy as np
@@ -154,11 +154,12 @@ def test_sixteen_bit_images_are_scaled_not_clipped(tmp_path):
     assert (whole(tmp_path, signature((2, 2, 1), labels="unused"))[0].x[0] == 128).all()
 
 
-def test_image_faults(folder, monkeypatch):
+def test_image_faults(folder):
     image = folder / "2" / "b.PNG"
     image.write_bytes(image.read_bytes()[:200])
     with pytest.raises(GradscopeError, match=r"b\.PNG.*truncated"):
         whole(folder, signature((8, 9, 3)))
-    monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(GradscopeError, match="pip install pillow"):
-        whole(folder, signature((8, 9, 3)))
+    image.rename(image.with_suffix(".HEIC"))
+    (image.parent / ".DS_Store").touch()
+    notes = whole(folder, signature((8, 9, 3)))[1].notes
+    assert any(re.search(r"skipped \d file.*\.heic", note) for note in notes)

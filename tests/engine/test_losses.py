@@ -246,10 +246,10 @@ def test_the_loss_can_be_overridden():
 @pytest.mark.parametrize(
     ("activation", "labels", "suggestion"),
     [
-        ("softmax", Y, "--loss sparse_categorical_crossentropy\n"),
-        (None, np.eye(3)[Y], "--loss categorical_crossentropy --from-logits"),
-        ("sigmoid", UNIT.round(), "--loss binary_crossentropy\n"),
-        (None, UNIT, "--loss mean_squared_error"),
+        ("softmax", Y, "loss='sparse_categorical_crossentropy'\n"),
+        (None, np.eye(3)[Y], "loss='categorical_crossentropy' from_logits=True"),
+        ("sigmoid", UNIT.round(), "loss='binary_crossentropy'\n"),
+        (None, UNIT, "loss='mean_squared_error'"),
     ],
 )
 def test_no_loss_gets_a_suggestion_and_no_guess(activation, labels, suggestion):

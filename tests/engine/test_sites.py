@@ -170,7 +170,7 @@ def test_frozen_weights_on_request():
     model = classifier(X, lambda L, x: L.BatchNormalization(name="norm")(L.Dense(4)(x)))
     want = oracle.per_example(model, X, Y)
     model.trainable = False
-    with pytest.raises(gradscope.GradscopeError, match="--include-frozen"):
+    with pytest.raises(gradscope.GradscopeError, match="include_frozen=True"):
         gradscope.per_example(model, (X, Y))
     result = gradscope.per_example(model, (X, Y), include_frozen=True)
     oracle.assert_all_close(result, want)

@@ -48,7 +48,7 @@ def test_attribute_names_do_not_drift():
     ],
 )
 def test_patterns(pattern, want):
-    assert [weight.name for weight in choose_weights(names(), pattern, False)] == want
+    assert list(choose_weights(names(), pattern, False)[0]) == want
 
 
 def test_a_pattern_that_matches_nothing_lists_the_nearest():

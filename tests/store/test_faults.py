@@ -1,5 +1,7 @@
 """Whatever goes wrong, no file is harmed, and an interrupted run can carry on."""
 
+import errno
+import fcntl
 import os
 import signal
 import subprocess
@@ -164,7 +166,12 @@ def test_a_second_run_to_one_output_is_refused(path):
 
 
 def test_a_system_without_locks_still_writes(path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "fcntl", None)
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(GradscopeError, match="has no locks"):
+        run(path, resuming=True)
     run(path)
     assert_complete(path)
 

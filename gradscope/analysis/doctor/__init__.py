@@ -1,12 +1,15 @@
 """`doctor`: what is wrong with a model's gradients, where, and what to try."""
 
-from typing import Any
+from typing import Unpack
 
 from gradscope.analysis.doctor.job import Doctor
+from gradscope.options import Model, Options
+from gradscope.public import public
 from gradscope.run.loop import run
 from gradscope.store import Result
 
 
-def doctor(model: Any, data: Any, **options: Any) -> Result:
+@public
+def doctor(model: Model, data: object, **options: Unpack[Options]) -> Result:
     """Examine the gradients. `result.records["findings"]` lists what was found, worst first."""
     return run(Doctor, model, data, {}, options)

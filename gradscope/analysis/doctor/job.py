@@ -36,7 +36,7 @@ class Doctor(Job):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        engine, frozen = self.engine, setup.options.include_frozen
+        engine, frozen = self.engine, setup.options["include_frozen"]
         # A model that is wholly frozen is a finding here, where other commands refuse it.
         self.all_frozen = not frozen and not any(w.trainable for w in engine.names.weights.values())
         chosen, self.left_out = choose_weights(engine.names, None, frozen or self.all_frozen)

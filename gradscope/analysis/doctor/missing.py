@@ -48,7 +48,7 @@ def _frozen(evidence: Evidence) -> Iterator[Finding]:
     thawed = {weight.layer for weight in weights if weight.trainable}
     yield Finding(
         "no-gradient",
-        "note" if thawed or evidence.setup.options.include_frozen else "error",
+        "note" if thawed or evidence.setup.options["include_frozen"] else "error",
         [w.name if w.layer in thawed else w.layer or w.name for w in frozen],
         f"Training does not change {counted(len(frozen), 'frozen weight')} (trainable=False)."
         if thawed

@@ -4,7 +4,7 @@ import os
 import weakref
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -19,6 +19,12 @@ from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Results
 from gradscope.errors import GradscopeError, check_count, listing
 from gradscope.models.patterns import Patterns
+from gradscope.options import (
+    Keys,
+    Model,
+    Options,
+)
+from gradscope.public import public
 from gradscope.run.job import Step, as_arrays
 from gradscope.run.loop import run
 from gradscope.run.reducers import Size, Totals
@@ -28,25 +34,35 @@ from gradscope.store import Result, Writer
 _MOST_SCORES = 2**24  # in one step
 
 
+@public
 def influence(
-    model: Any,
-    data: Any,
-    query: Any = None,
+    model: Model,
+    data: object,
+    query: object = None,
     *,
     query_slice: str | slice | None = None,
     query_split: str | None = None,
-    query_x: Any = None,
-    query_y: Any = None,
+    query_x: Keys | None = None,
+    query_y: Keys | None = None,
     top: int = 5,
     weights: Patterns = None,
-    checkpoints: Any = None,
+    checkpoints: Keys | None = None,
     project: int | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Result:
     """`result["scores"][q, i]` is positive where training on example i lowers query q's loss.
 
-    `query` is a path or live data, as `data` is. `result.records["queries"]` lists the `top`
-    examples that most help and hurt each query.
+    `result.records["queries"]` lists the examples that most help and hurt each query.
+
+    Args:
+        query: The examples to explain, with their labels: a path or live data, as `data` is.
+        query_slice: As `slice`, for the query.
+        query_split: As `split`, for the query.
+        query_x: As `x`, for the query.
+        query_y: As `y`, for the query.
+        top: How many examples to list on each side.
+        checkpoints: Sum over these saved models or weights files (TracIn): a glob, or a list.
+        project: Compare random projections to this many numbers: approximate, and faster.
     """
     if query is None:
         raise GradscopeError("there is no query. Give the rows to explain as query=(x, y).")

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradscope.data import Batch, Data, DataOptions, open_source
 from gradscope.errors import GradscopeError, listing
-from gradscope.run.options import Options
+from gradscope.run.options import data_options, parse
 from gradscope.run.setup import Setup
 
 
@@ -17,14 +17,18 @@ def open_queries(setup: Setup, query: Any, choice: dict[str, Any]) -> Data:
     try:
         source = open_source(query, _options(setup, query, choice))
         try:
-            data = source.bind(setup.engine.signature)
+            x, y, _ = setup.data.fields
+            # Columns that the user named keep that order, and one column of labels needs no name.
+            y = [field if field and len(field.columns or ()) > 1 else None for field in y]
+            like = () if choice["x"] else x, () if choice["y"] else y
+            data = source.bind(setup.engine.signature, like)
             return _renumbered(data, setup.data.class_names)
         except BaseException:
             source.close()
             raise
     except GradscopeError as error:
         message = f"in the query: {for_query(str(error))}"
-        if (setup.options.x or setup.options.y) and "--query-" not in message:
+        if (setup.options["x"] or setup.options["y"]) and "--query-" not in message:
             message += "\nIf its arrays have other names, give them with --query-x and --query-y."
         error.args = (message,)
         raise
@@ -38,8 +42,9 @@ def for_query(message: str) -> str:
 
 
 def _options(setup: Setup, query: Any, choice: dict[str, Any]) -> DataOptions:
-    """--scale always carries over, and names do wherever they can only mean the query's arrays."""
-    training, own = setup.options.data, Options(**choice, scale=setup.options.scale).data
+    """--scale and --encoding carry over, and names that can only mean the query's arrays."""
+    training = data_options(setup.options)
+    own = data_options(parse({**choice, "scale": training.scale, "encoding": training.encoding}))
     named = isinstance(query, str | os.PathLike | dict) or hasattr(query, "columns")
     if not named or own.split:
         return own

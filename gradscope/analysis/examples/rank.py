@@ -1,6 +1,6 @@
 """`rank`: the examples with the largest gradients, which are often mislabelled or unusual."""
 
-from typing import Any
+from typing import Unpack, get_args
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from gradscope.data import Batch
 from gradscope.engine.request import Results
 from gradscope.errors import GradscopeError, check_choice, check_count
 from gradscope.models.patterns import Patterns
+from gradscope.options import Keys, Model, Options, Ranking
+from gradscope.public import public
 from gradscope.run.job import Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Size, Totals
@@ -17,23 +19,26 @@ from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer
 
 
+@public
 def rank(
-    model: Any,
-    data: Any,
+    model: Model,
+    data: object,
     *,
-    by: str | None = None,
+    by: Ranking | None = None,
     top: int = 20,
     weights: Patterns = None,
-    checkpoints: Any = None,
-    **options: Any,
+    checkpoints: Keys | None = None,
+    **options: Unpack[Options],
 ) -> Result:
     """Score every example, and list the `top` highest in `result.records["top"]`.
 
-    `by` is "norm", the gradient's L2 norm, or "self-influence", its square summed over
-    `checkpoints`. The default is "norm", unless there are checkpoints.
+    Args:
+        by: The gradient's norm, or its square summed over `checkpoints` (the default with those).
+        top: How many examples to list.
+        checkpoints: Saved models or weights files from training: a glob, or a list.
     """
     by = by or ("norm" if checkpoints is None else "self-influence")
-    check_choice("by", by, ("norm", "self-influence"))
+    check_choice("by", by, get_args(Ranking))
     check_count("top", top)
     if by == "norm" and checkpoints is not None:
         raise GradscopeError(

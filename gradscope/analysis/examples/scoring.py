@@ -67,7 +67,7 @@ class Scoring(Job):
     ) -> None:
         super().__init__(setup)
         chosen, self._left_out = choose_weights(
-            self.engine.names, weights, setup.options.include_frozen
+            self.engine.names, weights, setup.options["include_frozen"]
         )
         self.program = setup.program(Request(chosen, frozenset([form] if form else []), project))
         reasons = self.program.plan.remarks.no_gradient

@@ -2,17 +2,23 @@
 
 import numbers
 import os
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import keras
 
 from gradscope.analysis.training.history import History
 from gradscope.analysis.training.logbook import Logbook
-from gradscope.analysis.training.probe import Probe, probe_options
+from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import Keras2Callback
 from gradscope.models.patterns import Patterns
+from gradscope.options import (
+    OptionsButOutput,
+    Reduction,
+)
+from gradscope.public import keyword_errors, public
+from gradscope.run.options import parse
 from gradscope.run.setup import Setup
 from gradscope.spec import check_reduction
 
@@ -20,23 +26,31 @@ from gradscope.spec import check_reduction
 class GradientLogger(Keras2Callback, keras.callbacks.Callback):
     """Logs the gradient on the rows of `data`: before training, then `every` epoch or N steps.
 
-    `log_dir` gets TensorBoard events and `output` an HDF5 history; give either or both. `entries`
-    single entries of each weight are followed, chosen from `seed`. The other options are those of
-    `gradscope.aggregate`, such as `sample=256`. Training itself is not changed.
+    Training itself is not changed. The options are those of `aggregate`, such as `sample=256`.
     """
 
+    @public
     def __init__(
         self,
-        data: Any,
+        data: object,
         log_dir: str | os.PathLike[str] | None = None,
         output: str | os.PathLike[str] | None = None,
         *,
         every: int | Literal["epoch"] = "epoch",
         entries: int = 3,
         weights: Patterns = None,
-        reduction: str = "mean",
-        **options: Any,
+        reduction: Reduction = "mean",
+        **options: Unpack[OptionsButOutput],
     ) -> None:
+        """Give `log_dir`, `output` or both.
+
+        Args:
+            log_dir: The folder for TensorBoard's events.
+            output: The HDF5 file for the history.
+            every: Log after each epoch, or after this many steps.
+            entries: How many single entries of each weight to follow, chosen from `seed`.
+            reduction: As in `aggregate`.
+        """
         super().__init__()
         if log_dir is None and output is None:
             raise GradscopeError(
@@ -51,7 +65,7 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         self._data, self._every, self._entries = data, every, entries
         self._weights, self._reduction = weights, reduction
         self._log_dir = None if log_dir is None else os.path.expanduser(log_dir)
-        self._options = probe_options({**options, "output": output})
+        self._options = parse({**options, "output": output})
         self._probe: Probe | None = None
         self._compiled: Any = None  # what the probe was traced for
         self._step = 0
@@ -95,14 +109,14 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
             "weights": self._weights,
             "reduction": self._reduction,
         }
-        history = History(self._entries, self._options.seed)
+        history = History(self._entries, self._options["seed"])
         self._logbook = Logbook(history, self._log_dir, arguments)
 
     def _start(self, epoch: int) -> None:
         model = self.model
         # Each compile() makes a new train_function.
         compiled = model.train_function, [id(weight) for weight in model.trainable_weights]
-        with own_random_state(self._options.seed):
+        with keyword_errors(), own_random_state(self._options["seed"]):
             if self._probe is None or compiled != self._compiled:
                 if self._probe:
                     self._probe.setup.close()

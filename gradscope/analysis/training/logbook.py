@@ -12,6 +12,7 @@ from gradscope.analysis.training.growing import GrowingFile
 from gradscope.analysis.training.history import History, Row
 from gradscope.analysis.training.probe import Probe
 from gradscope.errors import GradscopeError
+from gradscope.public import as_keywords
 
 
 class Logbook:
@@ -41,7 +42,7 @@ class Logbook:
                 if self._log_dir is not None:
                     self._events = self._events or Events(self._log_dir, self._history)
                     self._events.add(row, reading)
-            self._rows = rows if probe.setup.options.output else []
+            self._rows = rows if probe.setup.options["output"] else []
         self.last_step = step
 
     def close_events(self) -> None:
@@ -78,7 +79,7 @@ class Logbook:
         for text in texts:
             if text not in self._said:
                 self._said.add(text)
-                warnings.warn(f"GradientLogger: {text}", RuntimeWarning, stacklevel=2)
+                warnings.warn(f"GradientLogger: {as_keywords(text)}", RuntimeWarning, stacklevel=2)
 
     @contextmanager
     def _tolerating(self, faults: bool) -> Iterator[None]:

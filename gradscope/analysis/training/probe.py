@@ -2,7 +2,6 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,9 +9,7 @@ import tensorflow as tf
 from gradscope.analysis import describe
 from gradscope.analysis.aggregate import Aggregate
 from gradscope.engine.graphs import Traced
-from gradscope.errors import GradscopeError
 from gradscope.models.patterns import Patterns
-from gradscope.run.options import Options
 from gradscope.run.reducers import Totals, merged
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
@@ -38,7 +35,7 @@ class Probe(Aggregate):
         self._trial = self.engine.feed(setup.first())
 
     def read(self) -> Reading:
-        data, progress = self.setup.data, self.setup.options.progress
+        data, progress = self.setup.data, self.setup.options["progress"]
         totals: Totals = {}
         loss = 0.0
         with np.errstate(all="ignore"):
@@ -72,11 +69,3 @@ class Probe(Aggregate):
         variables = {name: self.engine.names.weights[name].variable for name in self.weights}
         dtype = self.engine.network.dtype
         return {name: tf.cast(value.read_value(), dtype) for name, value in variables.items()}
-
-
-def probe_options(given: dict[str, Any]) -> Options:
-    """The shared options, less those for one long pass over the data."""
-    for name in ("resume", "workers", "ray"):
-        if given.get(name):
-            raise GradscopeError(f"a history is made in one process and one go. Leave out {name}.")
-    return Options.parse(given)

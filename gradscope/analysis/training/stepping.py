@@ -38,7 +38,7 @@ def training_step(setup: Setup) -> Callable[[], None]:
             return None
         return dialect.tree_of(model).pack_sequence_as(engine.structure.run.nested, flat)
 
-    if options.loss is not None or options.from_logits is not None:
+    if options["loss"] is not None or options["from_logits"] is not None:
         # The steps must descend the loss whose gradient is shown.
         losses = engine.objective.losses
         weights = [loss.weight if loss and loss.weight is not None else 1.0 for loss in losses]

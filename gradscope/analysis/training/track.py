@@ -2,21 +2,29 @@
 
 import numbers
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from gradscope.analysis.checkpoints import Pattern, checkpoint_files, find_checkpoints
+from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
 from gradscope.analysis.training.history import History
-from gradscope.analysis.training.probe import Probe, probe_options
+from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state, training_step
 from gradscope.engine.engine import Engine
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import is_a
 from gradscope.models.loading import copy_model, load_weights_into, open_model
 from gradscope.models.patterns import Patterns
+from gradscope.options import (
+    Keys,
+    Model,
+    Options,
+    Reduction,
+)
+from gradscope.public import public
+from gradscope.run.options import parse
 from gradscope.run.setup import Setup
 from gradscope.spec import check_reduction
 from gradscope.store import Result, Writer
@@ -24,25 +32,32 @@ from gradscope.store import Result, Writer
 _CHEAPER = "Leave out --keep-gradients, or choose fewer --weights."
 
 
+@public
 def track(
-    model: Any,
-    data: Any,
+    model: Model,
+    data: object,
     *,
     steps: int | None = None,
-    checkpoints: Pattern | Sequence[Pattern] | None = None,
+    checkpoints: Keys | None = None,
     keep_gradients: bool = False,
     weights: Patterns = None,
-    reduction: str = "mean",
-    **options: Any,
+    reduction: Reduction = "mean",
+    **options: Unpack[Options],
 ) -> Result:
     """The aggregate gradient before and after each of some `steps`, or at each checkpoint.
 
     A step is `train_on_batch` on all the rows, with the model's own optimiser and its state. The
     work is done on a copy, so a live model is not changed.
+
+    Args:
+        steps: Train for this many steps.
+        checkpoints: Saved models or weights files, in place of `steps`: a glob, or a list.
+        keep_gradients: Keep the gradients, not only their statistics.
+        reduction: As in `aggregate`.
     """
-    parsed = probe_options(options)
+    parsed = parse(options)
     check_reduction(reduction)
-    _check_choice(steps, checkpoints, parsed.of)
+    _check_choice(steps, checkpoints, parsed["of"])
     paths = [] if checkpoints is None else find_checkpoints(checkpoints)
     labels = _labels(paths) if steps is None else [f"step {n}" for n in range(steps + 1)]
     arguments = {
@@ -52,7 +67,7 @@ def track(
         "weights": weights,
         "reduction": reduction,
     }
-    with own_random_state(parsed.seed):
+    with own_random_state(parsed["seed"]):
         if not isinstance(model, str | os.PathLike):
             model = copy_model(open_model(model).model)
         with (
@@ -126,7 +141,7 @@ def _write(writer: Writer, probes: Iterator[Probe], labels: list[str], keep: boo
 def _announce(writer: Writer, probe: Probe, count: int, keep: bool) -> None:
     nbytes = count * probe.weight_bytes() if keep else None
     writer.check_space(nbytes or 0, _CHEAPER)
-    if progress := probe.setup.options.progress:
+    if progress := probe.setup.options["progress"]:
         rows = len(probe.setup.data)
         if count > 1:
             progress.note(f"Taking the gradient {count:,} times, on the same rows.")

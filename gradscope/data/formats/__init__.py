@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gradscope.data.contents import Contents
-from gradscope.data.formats import hdf5, images, npy, npz, table
+from gradscope.data.formats import hdf5, images, npy, npz, parquet, table
 from gradscope.data.npyfile import unreadable
 from gradscope.data.options import DataOptions
 from gradscope.errors import GradscopeError
@@ -21,7 +21,6 @@ FOREIGN = {
         "a Python pickle, which is never opened because it can run code",
     ),
     b"\x1f\x8b": "compressed with gzip: unpack it first",
-    b"PAR1": "a Parquet file",
     b"ARROW1": "an Arrow file",
     b"MATLAB": "a MATLAB file from before version 7.3",
     b"\xd0\xcf\x11\xe0": "an Excel or Office file",
@@ -46,7 +45,7 @@ class Format(Protocol):
         """Open it, leaving whatever must be closed with `resources`."""
 
 
-FORMATS: tuple[Format, ...] = (npy, npz, hdf5, images, table)
+FORMATS: tuple[Format, ...] = (npy, npz, hdf5, parquet, images, table)
 
 
 def _format_of(path: Path) -> Format:
@@ -65,7 +64,7 @@ def _format_of(path: Path) -> Format:
             return candidate
     raise GradscopeError(
         f"{path} is {what or 'not a data file of any known format'}.\n"
-        "Data can be .npz, .npy, HDF5, CSV, TSV or a folder of images."
+        "Data can be .npz, .npy, HDF5, CSV, TSV, Parquet or a folder of images."
     )
 
 

@@ -4,8 +4,6 @@ import math
 import re
 from collections.abc import Iterable
 
-import numpy as np
-
 MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none", "?", "-"})
 TRUTH = {"true": 1.0, "false": 0.0}
 # Digits grouped in threes, for each decimal mark.
@@ -69,15 +67,3 @@ def number(cell: str, mark: str | None, points: bool) -> float:
             "columns, decimal points and no thousands separators"
         )
     return next(iter(found.values()))
-
-
-def plain_numbers(cells: list[str], mark: str | None, points: bool) -> np.ndarray | None:
-    """All the cells at once, or None if any needs a closer look."""
-    text = "\n".join(cells)
-    if "_" in text or ("." in text and (mark == "," or (mark is None and not points))):
-        return None
-    try:
-        values = np.array(text.replace(",", ".").split("\n") if mark == "," else cells, np.float64)
-    except ValueError:
-        return None
-    return values if len(values) == len(cells) else None

@@ -13,6 +13,7 @@ from gradscope.data.contents import Contents
 from gradscope.data.npyfile import damaged
 from gradscope.data.options import DataOptions
 from gradscope.errors import GradscopeError
+from gradscope.hdf5 import read_hdf5
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 # h5py reports damage under all of these.
@@ -51,10 +52,6 @@ def claims(path: Path, head: bytes | None) -> bool:
     return head is not None and any(head.startswith(MAGIC, at) for at in (0, 512, 1024, 2048, 4096))
 
 
-def _open(path: Path) -> h5py.File:
-    return h5py.File(path, "r", locking=False, rdcc_nbytes=32 * limits.MIB)
-
-
 def _other_kind(file: h5py.File) -> str | None:
     if str(file.attrs.get("format")) == "gradscope":
         return "a gradscope result, not data. Look at it with: gradscope show"
@@ -66,7 +63,7 @@ def _other_kind(file: h5py.File) -> str | None:
 
 
 def holds_data(path: Path) -> bool:
-    with _open(path) as file:
+    with read_hdf5(path) as file:
         return len(file) > 0 and _other_kind(file) is None
 
 
@@ -81,7 +78,7 @@ def read(path: Path, options: DataOptions, resources: ExitStack) -> Contents:
         return seen > limits.MEMBERS or None
 
     try:
-        file = resources.enter_context(_open(path))
+        file = resources.enter_context(read_hdf5(path, 32 * limits.MIB))
         if kind := _other_kind(file):
             raise GradscopeError(f"{path} is {kind}")
         file.visititems(visit)

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image, ImageTransform
 
 from gradscope.data import keys, limits
 from gradscope.data.arrays import Array, Field, Group, MemoryArray
@@ -15,11 +15,8 @@ from gradscope.data.contents import Contents, Inputs
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.options import DataOptions
-from gradscope.errors import GradscopeError, listing, missing_extra
+from gradscope.errors import GradscopeError, listing
 from gradscope.spec import Input, Output
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 DECODERS = ("BMP", "GIF", "JPEG", "PNG", "TIFF", "WEBP")
@@ -39,20 +36,16 @@ def _is_image(name: str) -> bool:
     return _visible(name) and name.lower().endswith(SUFFIXES)
 
 
-def _images(folder: Path) -> Iterator[Path]:
+def _files(folder: Path) -> Iterator[Path]:
     def fail(error: OSError) -> None:
         raise error
 
     for root, _, names in sorted(os.walk(folder, onerror=fail)):
         if all(map(_visible, Path(root).relative_to(folder).parts)):
-            yield from (Path(root, name) for name in sorted(names) if _is_image(name))
+            yield from (Path(root, name) for name in sorted(names) if _visible(name))
 
 
-def _load(path: Path) -> "Image":
-    try:
-        from PIL import Image
-    except ImportError as error:
-        raise missing_extra("reading a folder of images", "pillow", "images") from error
+def _load(path: Path) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=DECODERS) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
@@ -69,14 +62,13 @@ def _load(path: Path) -> "Image":
 
 
 def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Bilinear as in tf.image.resize. Pillow's own smooths, so it gives other pixels."""
-    for axis, new in enumerate(size):
-        if (old := pixels.shape[axis]) != new:
-            at = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
-            low = pixels.take(at.astype(int), axis).astype(np.float32)
-            high = pixels.take(np.ceil(at).astype(int), axis)
-            pixels = low + (high - low) * (at % 1).astype(np.float32).reshape(-1, *[1] * (2 - axis))
-    return pixels
+    """Bilinear as in tf.image.resize. Pillow's `resize` smooths, and its `transform` does not."""
+    if pixels.shape[:2] == size:
+        return pixels
+    whole = ImageTransform.ExtentTransform((0, 0, *pixels.shape[1::-1]))
+    planes = map(Image.fromarray, np.moveaxis(pixels, -1, 0).astype(np.float32))
+    resized = (p.transform(size[::-1], whole, resample=Image.Resampling.BILINEAR) for p in planes)
+    return np.stack([np.asarray(plane) for plane in resized], axis=-1)
 
 
 class Pictures(Array):
@@ -131,12 +123,16 @@ class Folder(Contents):
         if folder != path:
             self.log.note(f"using {folder} (--split chooses among {listing(_subfolders(path))})")
         self.classes = tuple(_subfolders(folder))
-        groups = [list(_images(folder / name)) for name in self.classes]
+        found = [list(_files(folder / name)) for name in self.classes]
+        groups = [[file for file in files if _is_image(file.name)] for files in found]
         self.paths = [image for group in groups for image in group]
         self.labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
-        loose = [folder / name for name in sorted(os.listdir(folder)) if _is_image(name)]
+        beside = [
+            file for file in sorted(folder.iterdir()) if file.is_file() and _visible(file.name)
+        ]
+        loose = [file for file in beside if _is_image(file.name)]
         if not self.paths:
-            self.paths, self.classes = loose, ()
+            self.paths, self.classes, found = loose, (), [beside]
         elif loose:
             self.log.note(f"{folder}: left out {len(loose)} image(s) that are in no class folder")
         if not self.paths:
@@ -144,6 +140,9 @@ class Folder(Contents):
                 f"{folder} is a folder with no images ({listing(SUFFIXES)}).\n"
                 "Give a data file, or a folder with one subfolder of images for each class."
             )
+        if others := [file for files in found for file in files if not _is_image(file.name)]:
+            kinds = listing(sorted({file.suffix.lower() or file.name for file in others}))
+            self.log.note(f"{folder}: skipped {len(others):,} file(s) of types not read: {kinds}")
         self.files += self.paths
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:

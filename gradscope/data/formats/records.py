@@ -1,163 +1,141 @@
-"""The records of a text table: found in one pass, then read by row number."""
+"""The records of a text table, split and parsed by pandas a block at a time.
 
-import array
-import codecs
-import csv
+pandas cannot go back to a row, so each block's place in the file is kept here.
+"""
+
+import bisect
 import io
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack
-from pathlib import Path
-from typing import IO
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TextIO
 
 import numpy as np
+import pandas as pd
 
 from gradscope.data import limits
 from gradscope.data.formats.layout import Layout
-from gradscope.data.log import Log
-from gradscope.data.npyfile import FileBytes, damaged
+from gradscope.data.formats.text import BLOCK, read_lines
 from gradscope.errors import GradscopeError
 
-SAMPLE_BYTES = 256 * 1024
+# pandas pads a short line, and counts no lines. So each gets one more cell: this and its number.
+_END = "\x01"
+_UNCLOSED = "\x02"
+_EMPTY_QUOTES = re.compile(r'"\s*"')
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """Excel's "Unicode text" and PowerShell write UTF-16."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-        if len(head) > 7 and not any(head[high:8:2]) and all(head[low:8:2]):
-            return encoding
-    return None
+class Record(NamedTuple):
+    line: int
+    text: str
 
 
-def decode(raw: bytes) -> str:
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
-
-
-def open_text(path: Path, resources: ExitStack, log: Log) -> IO[bytes]:
-    """The file from its first character, with one-byte line ends that hold a line feed."""
-    file = resources.enter_context(path.open("rb"))
-    head = file.read(SAMPLE_BYTES)
-    encoding, marked = wide_encoding(head), head.startswith(codecs.BOM_UTF8)
-    if encoding or marked:
-        log.note(f"{path}: read as {(encoding or 'utf-8 with a byte-order mark').upper()}")
-    file.seek(len(codecs.BOM_UTF8) if marked else 0)
-    if not encoding and head.count(b"\r") <= 2 * head.count(b"\n"):
-        return file
-    copy = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    # Latin-1 passes any bytes through unchanged.
-    with io.TextIOWrapper(file, encoding or "latin-1") as text:
-        try:
-            while piece := text.read(limits.MIB):
-                copy.write(piece.encode("utf-8" if encoding else "latin-1"))
-        except UnicodeError as error:
-            raise damaged(str(path), f"it is not valid {encoding}") from error
-    copy.seek(0)
-    return copy
-
-
-def _line(file: IO[bytes], name: str) -> bytes:
-    line = file.readline(limits.LINE_BYTES + 1)
-    if len(line) > limits.LINE_BYTES:
-        raise GradscopeError(f"{name} has a line over the limit of 16 MiB. Save arrays as .npz.")
-    return line
-
-
-def first_lines(file: IO[bytes], name: str) -> list[str]:
-    """Enough whole lines to tell the layout. The file's position is kept."""
-    start, lines = file.tell(), list[str]()
-    while len(lines) < 2000 and (file.tell() < SAMPLE_BYTES or len(lines) < 12):
-        if not (line := _line(file, name)):
-            break
-        if (
-            max(map(line.count, b",;\t|")) >= limits.COLUMNS
-            or line.count(b" ") > 4 * limits.COLUMNS
-        ):
-            raise GradscopeError(
-                f"{name} has more columns than the limit of {limits.COLUMNS:,}. Save it as .npz."
-            )
-        lines.append(decode(line))
-    file.seek(start)
-    return lines
+class _Block(NamedTuple):
+    records: list[Record]  # up to the first that is at fault
+    fault: str | None
+    empty: int
+    following: tuple[int, int]  # the position in the file and the line
 
 
 class Records:
-    """Where each row of data starts. Empty rows have no number."""
+    """Rows by number, as far as `scan` has come. Empty rows have no number."""
 
-    def __init__(self, file: IO[bytes], name: str, layout: Layout) -> None:
-        self.file, self.name, self.layout = file, name, layout
-        self.bytes = FileBytes(file, name, 0, os.fstat(file.fileno()).st_size)
-        self.line = self.empty = 0
+    def __init__(self, file: TextIO, layout: Layout) -> None:
+        self.file, self.name, self.layout = file, file.name, layout
         for _ in range(layout.skipped_lines):
-            self._next_line()
-        self.starts, self.lines, self.end = array.array("q"), array.array("q"), file.tell()
+            file.readline()
+        self._places = [(file.tell(), layout.skipped_lines + 1)]
+        self._firsts = [0]  # each block's first row
+        self._lock = threading.Lock()
+        self._block = lru_cache(4)(self._read_block)
+        self._fault: str | None = None
+        self.empty = 0
 
-    def _next_line(self) -> bytes:
-        self.line += 1
-        return _line(self.file, self.name)
+    def __len__(self) -> int:
+        return self._firsts[-1]
 
-    def _parse(self, lines: Iterator[str]) -> list[str]:
-        return next(csv.reader(lines, delimiter=self.layout.separator, skipinitialspace=True))
+    def scan(self, stop: int | None) -> None:
+        """Find at least `stop` rows, or all that there are. A fault beyond them is no error."""
+        while stop is None or len(self) < stop:
+            if self._fault:
+                raise GradscopeError(self._fault)
+            block = self._block(*self._places[-1])
+            if block.following == self._places[-1]:
+                return
+            self._places.append(block.following)
+            self._firsts.append(len(self) + len(block.records))
+            self._fault, self.empty = block.fault, self.empty + block.empty
 
-    def _quoted(self, line: bytes, start: int) -> list[str]:
-        """A record with quotes, which may run over several lines."""
-
-        def lines() -> Iterator[str]:
-            yield decode(line)
-            while self.file.tell() - start <= limits.LINE_BYTES and (more := self._next_line()):
-                yield decode(more)
-            raise csv.Error("a quotation mark is never closed")
-
-        first = self.line
-        try:
-            return self._parse(lines())
-        except csv.Error as error:
-            raise GradscopeError(f"line {first} of {self.name} cannot be read: {error}.") from error
-
-    def scan(self, stop: int | None) -> int:
-        """Find rows until there are `stop` of them, and give their number."""
-        separator, width = self.layout.separator.encode(), len(self.layout.names)
-        blank = separator + b" \t\r\n\x1a"
-        self.file.seek(self.end)
-        while (stop is None or len(self.starts) < stop) and (line := self._next_line()):
-            start, number = self.end, self.line
-            if b'"' in line or separator == b" " or b"\r" in line.rstrip(b"\r\n"):
-                cells = self._quoted(line, start)
-                count, filled = len(cells), any(cell.strip() for cell in cells)
-                self.end = self.file.tell()
-            else:
-                count, filled = line.count(separator) + 1, bool(line.strip(blank))
-                self.end += len(line)
-            if not filled:
-                self.empty += 1
-                continue
-            if count != width:
-                raise GradscopeError(
-                    f"line {number} of {self.name} has {count} cell(s), but the table has {width} "
-                    "columns.\nFix or remove it. If it is the last, the file may be truncated."
-                )
-            self.starts.append(start)
-            self.lines.append(number)
-        return len(self.starts)
-
-    def read(self, rows: np.ndarray) -> Iterator[list[str]]:
+    def read(self, rows: np.ndarray) -> Iterator[Record]:
         for row in rows.tolist():
-            start = self.starts[row]
-            stop = self.starts[row + 1] if row + 1 < len(self.starts) else self.end
-            text = decode(
-                self.bytes.read(start, min(stop - start, 2 * limits.LINE_BYTES)).tobytes()
-            )
-            if '"' in text or self.layout.separator == " ":
-                cells = self._parse(io.StringIO(text))
-            else:
-                cells = text.partition("\n")[0].rstrip("\r").split(self.layout.separator)
-            if len(cells) != len(self.layout.names):
+            number = bisect.bisect(self._firsts, row) - 1
+            records = self._block(*self._places[number]).records
+            if len(records) != self._firsts[number + 1] - self._firsts[number]:
                 raise GradscopeError(f"{self.name} changed while it was being read. Run again.")
-            yield cells
+            yield records[row - self._firsts[number]]
+
+    def parse(self, lines: Sequence[str], columns: Sequence[int], as_text: bool) -> pd.DataFrame:
+        """Without `as_text`, a column of plain numbers comes as numbers."""
+        spare = f"{self.layout.separator}{_END}" * (len(self.layout.names) + 1)
+        table = pd.read_csv(
+            io.StringIO("\n".join([_END + spare, *lines, ""])),
+            sep=self.layout.separator,
+            header=0,
+            names=range(len(self.layout.names) + 2),
+            usecols=sorted(set(columns)),
+            index_col=False,
+            dtype=object if as_text else None,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            low_memory=False,
+            encoding_errors="surrogatepass",
+        )
+        return table[list(columns)]
+
+    def _read_block(self, position: int, first: int) -> _Block:
+        with self._lock:
+            self.file.seek(position)
+            lines, ends = self._split()
+            following = self.file.tell(), first + len(lines)
+        records, empty, start, blank = [], 0, 0, f"{self.layout.separator} \t\xa0\x1a"
+        for end in ends:
+            whole = end.startswith(_END) and end[1:].isdecimal()
+            stop = int(end[1:]) + 1 if whole else start + 1
+            text = "\n".join(lines[start:stop])
+            if end != _UNCLOSED and not _EMPTY_QUOTES.sub("", text).strip(blank):
+                empty += 1
+            elif whole and "\0" not in text:
+                records.append(Record(first + start, text))
+            else:
+                fault = (
+                    f"line {first + start} of {self.name} {_fault(end, text, self.layout)}.\n"
+                    "Fix or remove it. If it is the last, the file may be truncated."
+                )
+                return _Block(records, fault, empty, following)
+            start = stop
+        return _Block(records, None, empty, following)
+
+    def _split(self) -> tuple[list[str], list[str]]:
+        """The next lines, and for each record the cell that follows its last."""
+        separator, width = self.layout.separator, len(self.layout.names)
+        lines = read_lines(self.file, max(BLOCK, 8 * width))
+        while lines:
+            marked = [f"{line}{separator}{_END}{n}" for n, line in enumerate(lines)]
+            try:
+                return lines, self.parse(marked, [width], as_text=True)[width].tolist()
+            except pd.errors.ParserError:  # the block ends inside quotation marks
+                size = sum(map(len, lines))
+                if size > limits.LINE_BYTES + BLOCK or not (more := read_lines(self.file, size)):
+                    marked[-1] += f'"{separator * (width + 1)}'
+                    return lines, [*self.parse(marked, [width], True)[width].iloc[:-1], _UNCLOSED]
+                lines += more
+        return [], []
+
+
+def _fault(end: str, text: str, layout: Layout) -> str:
+    if end == _UNCLOSED:
+        return "has a quotation mark that is never closed"
+    if "\0" in text:
+        return "holds zero bytes, which no text does"
+    return f"has more or fewer cells than the table's {len(layout.names)} columns"

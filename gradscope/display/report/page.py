@@ -18,7 +18,9 @@ from gradscope.display.report.flow import flow
 from gradscope.display.report.markup import Html, folded, table, tag
 from gradscope.display.results import RENDERERS, heading
 from gradscope.errors import GradscopeError
+from gradscope.public import public
 from gradscope.store import Result
+from gradscope.store.reader import intact
 from gradscope.version import __version__
 
 Source = str | os.PathLike[str] | Result
@@ -38,15 +40,19 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_REMARKS = 50
 
 
+@public
 def report(
     results: Source | Iterable[Source],
     output: str | os.PathLike[str] = "report.html",
     *,
     force: bool = False,
 ) -> Path:
-    """Write one HTML page for these results, which are paths or Result objects.
+    """Write one HTML page.
 
-    An earlier report at `output` is replaced; any other file only with `force`.
+    Args:
+        results: Paths of result files, or Result objects.
+        output: The page. An earlier report there is replaced.
+        force: Replace the output even if it is not a gradscope report.
     """
     several = isinstance(results, Iterable) and not isinstance(results, str | Result)
     given: list[Any] = list(results) if several else [results]  # type: ignore[arg-type]
@@ -98,8 +104,9 @@ def _part(result: Result) -> Iterator[Html]:
     yield tag("h2", title)
     yield tag("p.lead", " · ".join([*facts, *([result.path.name] if result.path else [])]))
     yield from (tag("p.box.warning", text) for text in result.warnings[:_MOST_REMARKS])
-    for sections in _SECTIONS:
-        yield from sections(result)
+    with intact(result):
+        for sections in _SECTIONS:
+            yield from sections(result)
     yield from (tag("p.remark", text) for text in result.notes[:_MOST_REMARKS])
     rows = ([name, str(value)[:2000]] for name, value in result.attrs.items())
     yield folded("How it was computed", table(["attribute", "value"], rows, "prose"))

@@ -1,10 +1,10 @@
 """Images and heat maps, as small PNGs inside the page."""
 
 import base64
-import struct
-import zlib
+import io
 
 import numpy as np
+from PIL import Image
 
 from gradscope.display.report.markup import Html, tag
 
@@ -59,32 +59,16 @@ def _colours(image: np.ndarray, side: int) -> np.ndarray:
 
 def _resized(image: np.ndarray, height: int, width: int) -> np.ndarray:
     """Shrinks by averaging, and enlarges by interpolating between the centres of cells."""
-    for axis, size in enumerate((height, width)):
-        old = image.shape[axis]
-        image = np.moveaxis(image, axis, -1)
-        if size < old:
-            edges = np.arange(size + 1) * old // size
-            image = np.add.reduceat(image, edges[:-1], axis=-1) / np.diff(edges)
-        elif size > old:
-            at = np.clip((np.arange(size) + 0.5) * old / size - 0.5, 0, old - 1)
-            below, above = np.floor(at).astype(int), np.ceil(at).astype(int)
-            image = image[..., below] * (1 - at + below) + image[..., above] * (at - below)
-        image = np.moveaxis(image, -1, axis)
-    return image
+    how = Image.Resampling.BOX if height < len(image) else Image.Resampling.BILINEAR
+    finite = np.abs(image[np.isfinite(image)])
+    unit = finite.max(initial=0) or 1  # Pillow has single precision only
+    planes = (Image.fromarray(plane) for plane in np.moveaxis(image / unit, -1, 0).astype("f4"))
+    resized = [np.asarray(plane.resize((width, height), how), float) for plane in planes]
+    return np.stack(resized, axis=-1) * unit
 
 
 def _element(colours: np.ndarray, text: str) -> Html:
-    data = base64.b64encode(_png((np.nan_to_num(colours) * 255).round().astype(np.uint8)))
-    return tag("img", src=f"data:image/png;base64,{data.decode()}", alt=text)
-
-
-def _png(pixels: np.ndarray) -> bytes:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        checksum = zlib.crc32(kind + data)
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", checksum)
-
-    height, width, _ = pixels.shape
-    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # RGB, 8 bits each
-    lines = np.insert(pixels.reshape(height, -1), 0, 0, axis=1)  # each starts with its filter: none
-    body = chunk(b"IDAT", zlib.compress(lines.tobytes()))
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + body + chunk(b"IEND", b"")
+    png = io.BytesIO()
+    Image.fromarray((np.nan_to_num(colours) * 255).round().astype(np.uint8)).save(png, "PNG")
+    data = base64.b64encode(png.getvalue()).decode()
+    return tag("img", src=f"data:image/png;base64,{data}", alt=text)

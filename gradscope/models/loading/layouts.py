@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 
 from gradscope.errors import GradscopeError, listing
+from gradscope.hdf5 import read_hdf5
 from gradscope.models.loading import limits
 from gradscope.models.loading.problems import reading
 
@@ -133,7 +134,7 @@ def _identify_archive(path: Path) -> Layout:
 
 
 def _identify_hdf5(path: Path) -> Layout:
-    with h5py.File(path, "r", locking=False) as file:
+    with read_hdf5(path) as file:
         if str(file.attrs.get("format")) == "gradscope":
             raise _foreign(path, "a gradscope result, which `gradscope show` reads")
         if "model_config" in file.attrs:

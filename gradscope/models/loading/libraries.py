@@ -7,16 +7,24 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from gradscope.errors import missing_extra
-from gradscope.models.runtime import import_tensorflow
+from gradscope.errors import GradscopeError
+from gradscope.models.runtime import import_tensorflow, version_numbers
 
 
 def keras_library(version: int) -> Any:
     """The module `keras` or, for version 2, `tf_keras`."""
     if version == 2 and not has_keras2():
-        raise missing_extra("a model saved by Keras 2", "tf-keras", "keras2")
+        raise GradscopeError(
+            f"a model saved by Keras 2 needs the package tf-keras.\nInstall it: {keras2_install()}"
+        )
     import_tensorflow()
     return importlib.import_module("tf_keras" if version == 2 else "keras")
+
+
+def keras2_install() -> str:
+    """Any other version of tf-keras would replace the user's TensorFlow."""
+    major, minor, *_ = version_numbers(import_tensorflow().__version__)
+    return f"pip install 'tf-keras=={major}.{minor}.*'"
 
 
 def has_keras2() -> bool:

@@ -23,6 +23,7 @@ from gradscope.models.loading.libraries import (
     fresh_names,
     has_keras2,
     is_traced,
+    keras2_install,
     keras_library,
     library_of,
 )
@@ -30,6 +31,7 @@ from gradscope.models.loading.reviving import Reviver
 from gradscope.models.loading.saved import Saved, read_saved
 from gradscope.models.loading.trust import check_config
 from gradscope.models.loading.user_code import Code, parse_code
+from gradscope.models.loading.versions import masking_as_saved, refuse_keras1
 from gradscope.models.loading.weights import load_weights
 from gradscope.models.runtime import import_tensorflow
 
@@ -74,6 +76,8 @@ def open_model(
             f"{saved.path} holds weights, but not the model that they belong to.\n"
             "Name its class, or a function that returns it: --code FILE.py:Name"
         )
+    if not name:
+        refuse_keras1(saved)
     if not name and not trust:
         check_config(saved.path, saved.config)
     loader = _Loader(saved, code_path, name, trust, optimizer)
@@ -124,16 +128,21 @@ class _Loader:
 
     def in_either_keras(self, step: Callable[[], None]) -> None:
         """Take a step in the likelier Keras; if it fails in both, that one's error counts."""
+
+        def attempt() -> None:
+            with masking_as_saved(self.saved, keras_library(self.versions[0]), self.opened.notes):
+                step()
+
         try:
-            step()
+            attempt()
         except GradscopeError as error:
             self.first_error = self.first_error or error
             if len(self.versions) > 1:
                 self.versions.pop(0)
                 with contextlib.suppress(GradscopeError):
-                    return step()
+                    return attempt()
             if self.saved.version == 2 and not has_keras2() and self.name:
-                hint = "If the code was written for Keras 2: pip install tf-keras"
+                hint = f"If the code was written for Keras 2: {keras2_install()}"
                 raise GradscopeError(f"{error}\n{hint}") from error
             raise self.first_error from self.first_error.__cause__
 

@@ -19,6 +19,7 @@ from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.problems import explained
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.user_code import Code
+from gradscope.models.loading.versions import check_builtins, upgrade_advice
 from gradscope.models.runtime import import_tensorflow
 
 
@@ -35,7 +36,10 @@ class Reviver:
     def model(self) -> Any:
         """The architecture, uncompiled. Only a SavedModel comes with its weights."""
         library, path = self.library, self.saved.path
-        fix = "Custom layers need --code FILE.py, as they were when the model was saved."
+        saver = f"Keras {self.saved.keras}" if self.saved.keras else "an unknown version of Keras"
+        fix = f"It was saved by {saver}, and this is Keras {library.__version__}."
+        if self.code:
+            fix += " The classes given with --code must be as they were then."
         with self.reviving(self.saved.config, f"Keras could not rebuild {path}", fix) as config:
             if self.saved.layout is Layout.SAVED_MODEL:
                 if not self.trusted:
@@ -56,6 +60,8 @@ class Reviver:
     def reviving(self, config: Any, failure: str, fix: str) -> Iterator[Any]:
         """Yield a config that is ready for Keras, in the scopes that deserialising it needs."""
         library = self.library
+        fix = upgrade_advice(self.saved, library) or fix
+        check_builtins(self.saved, config, library)
         with self.code.running(failure, fix) if self.code else explained(failure, fix):
             config = copy.deepcopy(config)  # Keras writes into configs
             if not self.trusted:
@@ -108,6 +114,11 @@ class Reviver:
                 found = (getattr(module, name, None) for module in (tf.nn, tf.math, tf))
                 if function := next(filter(trust.is_arithmetic, found), None):
                     custom.setdefault(name, function)
+            if self.is_legacy and not is_keras2(self.library):
+                # Keras writes the operations that make a mask to .h5, and cannot find them again.
+                kind = vars(private(self.library, "ops.numpy")).get(str(node.get("class_name")))
+                if isinstance(kind, type) and not hasattr(self.library.layers, kind.__name__):
+                    custom.setdefault(kind.__name__, kind)
             for label in (name, str(node.get("registered_name")), str(node.get("class_name"))):
                 prefix, _, short = label.rpartition(">")
                 if prefix and short in defined:  # registered when saved, but not in this code

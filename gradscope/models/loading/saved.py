@@ -28,6 +28,7 @@ class Saved:
     layout: Layout
     files: list[Path]
     version: int = 3  # of the Keras that wrote it; for weights alone, the likelier one
+    keras: str | None = None  # that version in full, if the file says
     config: dict[str, Any] = field(default_factory=dict)  # the architecture
     training: dict[str, Any] = field(default_factory=dict)  # the arguments of compile()
 
@@ -42,12 +43,13 @@ class Saved:
 
     def hdf5(self) -> Path | io.BytesIO:
         """The HDF5 file that holds the weights."""
-        if self.layout is not Layout.ARCHIVE:
-            return self.path / WEIGHTS if self.layout is Layout.FOLDER else self.path
-        with reading(self.path), limits.open_archive(self.path) as archive:
-            content = io.BytesIO(archive.read(WEIGHTS))
-            _check_hdf5(self.path, content)
-        return content
+        source: Path | io.BytesIO = self.path / WEIGHTS if self.path.is_dir() else self.path
+        with reading(self.path):
+            if self.layout is Layout.ARCHIVE:
+                with limits.open_archive(self.path) as archive:
+                    source = io.BytesIO(archive.read(WEIGHTS))
+                _check_hdf5(self.path, source)
+            return source if self.layout is Layout.SHARDS else _with_slashes(source)
 
     @contextlib.contextmanager
     def assets(self) -> Iterator[Path | None]:
@@ -75,9 +77,22 @@ def read_saved(source: str | os.PathLike[str]) -> Saved:
     return saved
 
 
-def _version(keras_version: object) -> int:
-    text = keras_version.decode() if isinstance(keras_version, bytes) else str(keras_version)
-    return 2 if text.startswith(("1.", "2.")) else 3
+def _with_slashes(source: Path | io.BytesIO) -> Path | io.BytesIO:
+    """On Windows, Keras 2 joins the names of nested groups with backslashes."""
+    with h5py.File(source, "r") as file:
+        names = sorted((name for name in file if "\\" in name), key=len)
+    if names:
+        source = io.BytesIO(source.read_bytes()) if isinstance(source, Path) else source
+        with h5py.File(source, "r+") as file:
+            for name in names:
+                file.move(name, name.replace("\\", "/"))
+    return source
+
+
+def _set_version(saved: Saved, version: object) -> None:
+    if version is not None:
+        saved.keras = version.decode() if isinstance(version, bytes) else str(version)
+        saved.version = 2 if saved.keras.startswith(("1.", "2.")) else 3
 
 
 def _files_under(folder: Path, *patterns: str) -> list[Path]:
@@ -99,7 +114,7 @@ def _set_config(saved: Saved, config: dict[str, Any], metadata: dict[str, Any]) 
         raise ValueError("its config describes no model")
     saved.config = config
     saved.training = dict(config.get("compile_config") or {})
-    saved.version = _version(metadata.get("keras_version"))
+    _set_version(saved, metadata.get("keras_version"))
 
 
 def _read_archive(saved: Saved) -> None:
@@ -125,11 +140,11 @@ def _read_hdf5(saved: Saved) -> None:
         if saved.layout is Layout.WEIGHTS:  # only Keras 3 records the names of layers
             saved.version = 2 if "vars" in file and "name" not in file["vars"].attrs else 3
             return
-        version = attrs.get("keras_version", "1.0")
-        saved.version = _version(version)
+        saved.version = 2
+        _set_version(saved, attrs.get("keras_version"))
         if saved.layout is Layout.HDF5:
             config = limits.parse_config(saved.path, attrs["model_config"])
-            _set_config(saved, config, {"keras_version": version})
+            _set_config(saved, config, {})
             saved.training = limits.parse_config(saved.path, attrs.get("training_config", "{}"))
 
 

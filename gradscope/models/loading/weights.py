@@ -19,6 +19,7 @@ from gradscope.models.loading.libraries import (
 from gradscope.models.loading.problems import explained
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.unset import all_set
+from gradscope.models.loading.versions import upgrade_advice
 
 _FIX = "The model must have the layers, sizes and attribute names that it had when it was saved."
 _IN_ORDER = (Layout.HDF5, Layout.HDF5_WEIGHTS)
@@ -28,7 +29,8 @@ def load_weights(model: Any, saved: Saved) -> None:
     """Set every weight of `model` from `saved`, or raise and leave them as they were."""
     library = library_of(model)
     failure = f"the weights in {saved.path} do not fit the model"
-    with explained(failure, _FIX), warnings.catch_warnings():
+    fix = f"{_FIX}\n{upgrade_advice(saved, library) or ''}".rstrip()
+    with explained(failure, fix), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras warns of what we refuse
         if saved.checkpoint:
             load_checkpoint(model, saved)

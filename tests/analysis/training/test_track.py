@@ -164,8 +164,8 @@ def test_tensorflow_checkpoints_are_found_by_their_prefix(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "either --steps"),
-        ({"steps": 1, "checkpoints": "a"}, "either --steps"),
+        ({}, "either steps="),
+        ({"steps": 1, "checkpoints": "a"}, "either steps="),
         ({"steps": -1}, "whole number"),
         ({"steps": 1, "of": "output"}, "follows the loss"),
         ({"steps": 1, "resume": True}, "one process"),

@@ -24,7 +24,7 @@ from gradscope import GradscopeError
 from gradscope.run import cluster as pool
 from gradscope.run.connection import confined, connected
 from gradscope.run.options import Options
-from tests.runs.support import (
+from tests.run.support import (
     SAMPLES,
     Watcher,
     assert_same,

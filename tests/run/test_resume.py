@@ -14,7 +14,7 @@ from gradscope import GradscopeError
 from gradscope.data.batches import Adapter
 from tests import oracle
 from tests.building import floats
-from tests.runs.support import Watcher, assert_same, interrupt, save_problem, start, wait_until
+from tests.run.support import Watcher, assert_same, interrupt, save_problem, start, wait_until
 
 FILES = "model.keras", "data.npz"
 PARTIAL = Path(".out.h5.partial")
@@ -126,8 +126,8 @@ def test_a_change_is_refused_by_name_and_spoils_nothing(tmp_path):
     for function, changes, message in [
         (gradscope.aggregate, {"files": ("model.keras", (other, y))}, "the data has changed"),
         (gradscope.aggregate, {"files": ("other/model.keras", (x, y))}, "the model has changed"),
-        (gradscope.aggregate, {"reduction": "sum"}, '--reduction has changed from "mean" to "sum"'),
-        (gradscope.aggregate, {"slice": "0:300"}, "--slice has changed"),
+        (gradscope.aggregate, {"reduction": "sum"}, 'reduction= has changed from "mean" to "sum"'),
+        (gradscope.aggregate, {"slice": "0:300"}, "slice= has changed"),
         (gradscope.per_example, {}, "the command has changed"),
     ]:
         with pytest.raises(GradscopeError, match=message):

@@ -158,7 +158,7 @@ def test_missing_packages_are_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "tf_keras", None)
     monkeypatch.setitem(sys.modules, "keras_hub", None)
     for name in ("model.h5", "model.keras", "saved_model"):
-        with pytest.raises(GradscopeError, match="pip install tf-keras"):
+        with pytest.raises(GradscopeError, match="pip install 'tf-keras=="):
             open_model(KERAS2 / "cnn-tf2.15.1" / name)
     path = shutil.copy(SAMPLES / "mlp" / "model.keras", tmp_path)
     edit_config(path, lambda config: config.update(module="keras_hub.src.models"))

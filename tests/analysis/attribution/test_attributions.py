@@ -11,7 +11,7 @@ from gradscope import GradscopeError
 from tests import oracle
 from tests.building import chain, classes, classifier, floats, ids, shaken
 
-SAMPLES = Path(__file__).parents[2] / "sample_models"
+SAMPLES = Path(__file__).parents[3] / "sample_models"
 X, Y = floats(4), classes()
 
 
@@ -174,8 +174,8 @@ def test_the_seed_changes_the_noise(model):
     ("options", "message"),
     [
         ({"method": "lime"}, "Use one of"),
-        ({"baseline": 0}, "use --method integrated"),
-        ({"method": "integrated", "noise": 0.1}, "use --method smoothgrad"),
+        ({"baseline": 0}, "use method='integrated'"),
+        ({"method": "integrated", "noise": 0.1}, "use method='smoothgrad'"),
         ({"method": "smoothgrad", "noise": np.nan}, "from 0 up"),
         ({"method": "integrated", "steps": 0}, "from 1 up"),
         ({"method": "integrated", "of": "layer:h*"}, "Name one layer"),

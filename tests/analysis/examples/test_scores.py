@@ -2,6 +2,7 @@ import json
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from click.testing import CliRunner
@@ -153,7 +154,7 @@ def test_tracin_resumes_with_nothing_kept_in_memory(model, training, tmp_path, m
     options = {"checkpoints": pattern, "batch_size": 2, "output": tmp_path / "result.h5"}
     with pytest.raises(KeyboardInterrupt):
         gradscope.influence(model, (X, Y), query=QUERY, progress=Interrupt(), **options)
-    with pytest.raises(GradscopeError, match="--query has changed"):
+    with pytest.raises(GradscopeError, match="query= has changed"):
         gradscope.influence(model, (X, Y), query=(-QUERY[0], QUERY[1]), resume=True, **options)
     want = sum(queries @ data.T for data, queries in gradients)
     with gradscope.influence(model, (X, Y), query=QUERY, resume=True, **options) as result:
@@ -213,15 +214,15 @@ def test_refusals(model, training, tmp_path):
     checkpoint = training[0].replace("*", "1")
     for options, message in [
         ({"query": None}, "no query"),
-        ({"query_slice": "7:9"}, "in the query: --query-slice 7:9 chooses no rows"),
+        ({"query_slice": "7:9"}, "in the query: query_slice='7:9' chooses no rows"),
         ({"query": QUERY[0]}, "in the query: labels are needed"),
         ({"output": path, "force": True}, "would overwrite"),
         ({"checkpoints": training[0], "output": checkpoint, "force": True}, "would overwrite"),
-        ({"top": 0}, "--top must be"),
+        ({"top": 0}, "top= must be"),
     ]:
         with pytest.raises(GradscopeError, match=message):
             gradscope.influence(model, (X, Y), **{"query": path, **options})
-    with pytest.raises(GradscopeError, match="Use --by self-influence"):
+    with pytest.raises(GradscopeError, match="Use by='self-influence'"):
         gradscope.rank(model, (X, Y), by="norm", checkpoints=training[0])
 
 
@@ -229,7 +230,7 @@ def test_the_training_label_file_is_not_used_for_the_query(model, tmp_path):
     for name, array in {"x": X, "y": Y, "other": -X}.items():
         np.save(tmp_path / f"{name}.npy", array)
     options = {"y": tmp_path / "y.npy", "query": tmp_path / "other.npy"}
-    with pytest.raises(GradscopeError, match="--query-y"):
+    with pytest.raises(GradscopeError, match="query_y="):
         gradscope.influence(model, tmp_path / "x.npy", **options)
 
 
@@ -258,3 +259,15 @@ def test_a_checkpoint_with_other_normalisation_is_refused(tmp_path):
     oracle.assert_close(result["self_influence"], oracle.norms(flat(model, X, Y)) ** 2)
     with pytest.raises(GradscopeError, match="one training run"):
         gradscope.rank(model, (X, Y), checkpoints=tmp_path / "other.weights.h5")
+
+
+def test_a_querys_columns_are_matched_by_name(model, tmp_path):
+    train = pd.DataFrame(X, columns=list("abcd")).assign(label=Y)
+    query = train[["c", "label", "a", "d", "b"]]
+    query.rename(columns=str.upper).to_csv(tmp_path / "q.csv", index=False)
+    want = flat(model, X, Y) @ flat(model, X, Y).T
+    parts = [(frame.drop(columns="label"), Y) for frame in (train, query)]
+    for data, given in [(train, query), (train, tmp_path / "q.csv"), parts]:
+        oracle.assert_close(gradscope.influence(model, data, given)["scores"], want)
+    with pytest.raises(GradscopeError, match="alone has 'a', and the query alone has 'e'"):
+        gradscope.influence(model, train, query.rename(columns={"a": "e"}))

@@ -11,7 +11,7 @@ import gradscope
 from tests import oracle
 from tests.building import classes, classifier, floats
 
-FOLDERS = sorted((Path(__file__).parents[1] / "fixtures" / "keras2").glob("*-tf*"))
+FOLDERS = sorted((Path(__file__).parents[2] / "fixtures" / "keras2").glob("*-tf*"))
 
 
 @pytest.mark.parametrize("file", ["model.h5", "model.keras", "saved_model"])

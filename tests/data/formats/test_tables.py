@@ -3,13 +3,15 @@
 import csv
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradscope.data import Input, Output, Signature, is_data
+from gradscope.data.formats import records
 from gradscope.errors import GradscopeError
-from tests.data.support import same, signature, whole
+from tests.data.support import bound, same, signature, whole
 
 CLEAN = "length,width,mass,kind\n5.1,-3.25,1250.5,oak\n4.9,0.125,980,élm\n6,2.9,4300.75,ash\n"
 VALUES = np.array([[5.1, -3.25, 1250.5], [4.9, 0.125, 980], [6, 2.9, 4300.75]], np.float32)
@@ -30,11 +32,12 @@ def indexed(head):
 
 VARIANTS = {
     "clean": (CLEAN, "sorted order"),
-    "bom": (CLEAN.encode("utf-8-sig"), "BYTE-ORDER"),
+    "bom": (CLEAN.encode("utf-8-sig"), ""),
     "crlf": (CLEAN.replace("\n", "\r\n"), ""),
     "cr": (CLEAN.replace("\n", "\r"), ""),
     "no last newline": (CLEAN.rstrip(), ""),
-    "cp1252": (CLEAN.encode("cp1252"), ""),
+    "utf-16 with no mark": (CLEAN.encode("utf-16-be"), "UTF-16-BE"),
+    "utf-32": (CLEAN.encode("utf-32"), "UTF-32"),
     "utf-16 tabs": (CLEAN.replace(",", "\t").encode("utf-16"), "UTF-16"),
     "decomposed accent": (CLEAN.replace("é", "e\u0301"), ""),
     "semicolons": (GERMAN, "decimal marks"),
@@ -76,6 +79,8 @@ def test_variants_equal_the_clean_table(tmp_path, name):
         ("a;b;c;kind\n1.250;2;3;0\n2.500;2;3;1\n", "could be 1.25 or 1250"),
         (CLEAN[:-10], "line 4 .*\n.* truncated"),
         (CLEAN + '1,2,3,"oak\n', "line 5 .* never closed"),
+        (CLEAN + "1,2,3,oak,4\n" + LINES[1] * 3, "line 5 .* more or fewer cells"),
+        (CLEAN + "1,2\x005,3,oak\n".rjust(5000, "\n"), "zero bytes"),
         (CLEAN + "1,2,3,\n", "row 3 .* no label"),
         (CLEAN + "1,2,3,Oak\n", "names 4 classes, but the model has 3"),
         (CLEAN.replace("width", "kind"), "several columns"),
@@ -159,3 +164,75 @@ def test_written_tables_read_back(
     batch, _ = whole(path, THREE)
     same(batch.x[0], np.array(rows, np.float32))
     same(batch.y[0], np.arange(len(rows)) % 3)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [("cp1252", "ash élm öak"), ("shift_jis", "犬 猫 鳥"), ("cp1251", "дуб ясень ёлка")],
+)
+def test_a_legacy_encoding_warns_where_it_matters_and_can_be_named(tmp_path, encoding, names):
+    # The first character that is not ASCII lies beyond the first block.
+    rows = ["1,2,3,a,0"] * 30_000 + [f"1,2,3,{name},0" for name in names.split()]
+    text = "\n".join(["a,b,c,kind,y", *rows]).encode(encoding)
+    four = signature((3,), out=(4,))
+    assert not read(tmp_path, text, four, y=("y",))[1].warnings
+    options = {"x": ("a,b,c",)}
+    assert "--encoding" in read(tmp_path, text, four, **options)[1].warnings[0]
+    _, data = read(tmp_path, text, four, encoding=encoding, **options)
+    assert data.class_names == tuple(sorted(["a", *names.split()])) and not data.warnings
+    with pytest.raises(GradscopeError, match=r"line 3000\d.* not valid utf-8"):
+        read(tmp_path, text, four, encoding="utf-8", **options)
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex", "utf-16"])
+def test_an_encoding_that_cannot_be_is_named(tmp_path, encoding):
+    with pytest.raises(GradscopeError, match="--encoding"):
+        read(tmp_path, CLEAN, encoding=encoding)
+
+
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path):
+    text = "a,b,c,kind\n" + "".join(f"1.062,2,3,{name}\n" for name in "✓É→" * 100)
+    assert read(tmp_path, text)[1].class_names == ("É", "→", "✓")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_any_rows_can_be_read_across_blocks(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(records, "BLOCK", 40)
+    notes = [f'5" nail {n}' if n % 3 else "é,\n\n" * n + "end" for n in range(30)]
+    cells = [note if n % 3 else f'"{note}"' for n, note in enumerate(notes)]
+    path = tmp_path / "t.csv"
+    path.write_text("note,y\n" + "".join(f"{c},{n % 3}\n\n" for n, c in enumerate(cells)), encoding)
+    data = bound(path, signature((), "string"), slice="1::2")
+    for start in (11, 0, 7):
+        assert data.read(start, start + 4).x[0].tolist() == notes[1::2][start : start + 4]
+    data.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "warns"),
+    [
+        ("id", [3, 3, 1, 2, 9, 4], True),
+        ("PassengerId", [30, 7, 1, 2, 9, 4], True),
+        ("n", [1, 2, 3, 4, 5, 6], True),
+        ("user_id", [3, 3, 1, 2, 9, 4], False),
+        ("humid", [30, 7, 1, 2, 9, 4], False),
+    ],
+)
+def test_a_row_id_is_no_feature_without_a_warning(tmp_path, name, values, warns):
+    frame = pd.DataFrame({name: values, "a": 0.5, "b": 2, "y": 1})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    for data in (frame, tmp_path / "t.csv"):
+        assert any("row id" in text for text in whole(data, THREE)[1].warnings) == warns
+        assert not whole(data, THREE, x=(f"{name},a,b",))[1].warnings
+
+
+def test_parquet_gives_the_rows_of_the_table(tmp_path):
+    frame = pd.DataFrame(VALUES, ["p", "q", "r"], ["length", "width", "mass"])
+    path = tmp_path / "trees.bin"
+    frame.assign(kind=pd.Categorical(["oak", "élm", "ash"])).to_parquet(path, row_group_size=2)
+    batch, data = whole(path, THREE, y=("kind",), slice="1:")
+    same(batch.x[0], VALUES[1:])
+    assert batch.y[0].tolist() == [2, 0] and data.feature_names == ("length", "width", "mass")
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(GradscopeError, match="truncated or damaged"):
+        whole(path, THREE)

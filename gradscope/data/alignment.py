@@ -1,0 +1,54 @@
+"""Putting one table's columns in the order of another's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from gradscope.data import keys
+from gradscope.data.arrays import Array, Field, as_text
+from gradscope.data.log import Log
+from gradscope.errors import GradscopeError, listing
+
+Fields: TypeAlias = Sequence[Field | None]
+Slot = TypeVar("Slot", Field, Field | None)
+
+
+class Reordered(Array):
+    def __init__(self, array: Array, order: list[int]) -> None:
+        self.array, self.order, self.shape, self.dtype = array, order, array.shape, array.dtype
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        values = self.array.take(rows)
+        return values.reshape(len(rows), -1)[:, self.order].reshape(values.shape)
+
+
+def aligned(fields: list[Slot], like: Fields, log: Log) -> list[Slot]:
+    found = list(fields)
+    for number, (field, other) in enumerate(zip(fields, like, strict=False)):
+        if field is None or other is None or field.columns == other.columns:
+            continue
+        if field.columns is None or other.columns is None:
+            if field.flat and other.flat:
+                log.warn(f"{field.label}: matched by position, as only one table has a header.")
+            continue
+        found[number] = replace(
+            field, array=Reordered(field.array, _order(field, other)), columns=other.columns
+        )
+        log.note(f"{field.label}: matched by name to the training data's")
+    return found
+
+
+def _order(field: Field, other: Field) -> list[int]:
+    own, wanted = field.columns or (), other.columns or ()
+    for fold in (as_text, keys.plain):
+        places = {fold(name): place for place, name in enumerate(own)}
+        if len(places) == len(own) and sorted(places) == sorted(map(fold, wanted)):
+            return [places[fold(name)] for name in wanted]
+    lacking, more = ([repr(n) for n in a if n not in b] for a, b in ((wanted, own), (own, wanted)))
+    raise GradscopeError(
+        f"{field.label}: the training data has other columns. It alone has "
+        f"{listing(lacking) or 'none'}, and the query alone has {listing(more) or 'none'}.\n"
+        "Name the columns alike, each once, or give them in order with --query-x or --query-y."
+    )

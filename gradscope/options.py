@@ -1,0 +1,108 @@
+"""The options that the commands share, each declared once: for editors, help() and --help."""
+
+import ast
+import builtins
+import inspect
+import itertools
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypedDict, Union
+
+if TYPE_CHECKING:
+    import keras
+
+File: TypeAlias = str | os.PathLike[str]
+Model: TypeAlias = Union[File, "keras.Model"]
+Keys: TypeAlias = File | Sequence[File]
+
+Reduction = Literal["mean", "sum", "batch"]
+Store = Literal["full", "compact", "norms"]
+Attribution = Literal["gradient", "times-input", "smoothgrad", "integrated"]
+Ranking = Literal["norm", "self-influence"]
+
+
+class Progress(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def start(self, rows: int, nbytes: int | None, done: int) -> None: ...
+
+    def advance(self, rows: int) -> None: ...
+
+
+class OptionsButOutput(TypedDict, total=False):
+    code: str | None
+    """FILE.py with the model's custom classes. FILE.py:Name, a class or factory, takes weights."""
+    trust: bool
+    """Allow code stored inside the model file to run."""
+    include_frozen: bool
+    """Also differentiate weights that are frozen."""
+    x: Keys | None
+    """The array or column of the inputs. For several inputs, INPUT=KEY for each."""
+    y: Keys | None
+    """The array, column or file of the labels. For several outputs, OUTPUT=KEY for each."""
+    sample_weight: str | None
+    """The array or column of sample weights."""
+    split: str | None
+    """The part of the data, such as train or test."""
+    scale: float | str | None
+    """Multiply the inputs by this, such as 1/255."""
+    encoding: str | None
+    """A table's text encoding, such as shift_jis. Default: a UTF, or else Windows-1252."""
+    slice: str | builtins.slice | None
+    """Use these rows of the data, such as 0:256."""
+    sample: int | None
+    """Use this many rows, drawn at random."""
+    seed: int
+    """The seed of everything random: samples, dropout, noise, projections."""
+    batch_size: int | None
+    """Rows at a time. No result depends on it. Default: sized to memory."""
+    of: str
+    """What to differentiate: loss, class:predicted, class:true, class:K, output or layer:NAME."""
+    loss: object
+    """A Keras loss, in place of the compiled one."""
+    from_logits: bool | None
+    """Whether the model's outputs are logits. Default: as compiled."""
+    training: bool
+    """Turn dropout on, with a fresh mask for each row."""
+    force: bool
+    """Replace the output even if it is not a gradscope result."""
+    resume: bool
+    """Carry on from where the same run was interrupted."""
+    workers: int | None
+    """Use this many local Ray workers."""
+    ray: str | None
+    """Use the Ray cluster at this address."""
+    progress: Progress | None
+    """An object that is told of notes, of the start, and of each batch of rows."""
+
+
+class Options(OptionsButOutput, total=False):
+    output: File | None
+    """The result file. An earlier result there is replaced."""
+
+
+class _Arguments(TypedDict):
+    model: Model
+    """The path of a saved model, or a live one."""
+    data: object
+    """The path of a file or an image folder; arrays as (x, y); a dict, DataFrame or dataset."""
+    weights: str | Sequence[str] | None
+    """Weights by name (dense1.kernel), by layer, by a glob, or 'last'. Default: all."""
+
+
+def _meanings(kind: type) -> dict[str, str]:
+    """Editors read the text under a field, but Python keeps it only in the source."""
+    found = {}
+    for field, text in itertools.pairwise(ast.walk(ast.parse(inspect.getsource(kind)))):
+        match field, text:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(meaning))):
+                found[name] = meaning
+    return found
+
+
+MEANINGS = _meanings(_Arguments) | _meanings(OptionsButOutput) | _meanings(Options)
+DEFAULTS: dict[str, object] = {
+    **{name: False if kind is bool else None for name, kind in Options.__annotations__.items()},
+    "seed": 0,
+    "of": "loss",
+}
