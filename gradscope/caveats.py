@@ -3,6 +3,7 @@
 from gradscope.engine.engine import Engine
 from gradscope.engine.objectives import Loss
 from gradscope.models.dialect import is_a
+from gradscope.models.forward import takes_training
 from gradscope.models.isolation import is_stateful
 
 
@@ -23,6 +24,12 @@ def warnings(engine: Engine) -> list[str]:
     found = []
     if any(map(is_stateful, engine.names.layers.values())):
         found.append("A stateful RNN starts from a zero state for each row, to keep rows apart.")
+    settings = engine.network.settings
+    if settings.training and settings.of != "step" and not takes_training(engine.network.model):
+        found.append(
+            "The model's call has no `training` argument, so fit runs it in inference mode, with "
+            "no dropout and no batch statistics. --training does the same."
+        )
     if engine.structure.unseeded:
         found.append(
             "The model draws from tf.random, which --seed does not control, so results differ "

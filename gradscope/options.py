@@ -5,7 +5,7 @@ import builtins
 import inspect
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypedDict, Union
 
 if TYPE_CHECKING:
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 File: TypeAlias = str | os.PathLike[str]
 Model: TypeAlias = Union[File, "keras.Model"]
 Keys: TypeAlias = File | Sequence[File]
+ClassWeight: TypeAlias = str | Mapping[int, float] | Mapping[str, float]
 
 Reduction = Literal["mean", "sum", "batch"]
 Store = Literal["full", "compact", "norms"]
@@ -42,6 +43,8 @@ class OptionsButOutput(TypedDict, total=False):
     """The array, column or file of the labels. For several outputs, OUTPUT=KEY for each."""
     sample_weight: str | None
     """The array or column of sample weights."""
+    class_weight: ClassWeight | None
+    """Weights for the classes, as in fit: 0=0.5,2=7, or balanced. Other classes weigh 1."""
     split: str | None
     """The part of the data, such as train or test."""
     scale: float | str | None
@@ -57,7 +60,7 @@ class OptionsButOutput(TypedDict, total=False):
     batch_size: int | None
     """Rows at a time. No result depends on it. Default: sized to memory."""
     of: str
-    """What to differentiate: loss, class:predicted, class:true, class:K, output or layer:NAME."""
+    """What to differentiate: loss, step, class:predicted|true|K, output or layer:NAME."""
     loss: object
     """A Keras loss, in place of the compiled one."""
     from_logits: bool | None

@@ -14,7 +14,9 @@ Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 _CHOICES = (options.Reduction, options.Store, options.Attribution, options.Ranking)
-_WORDS = "|".join(["loss", "output", "last", *(word for c in _CHOICES for word in get_args(c))])
+_WORDS = "|".join(
+    ["loss", "step", "output", "last", *(word for c in _CHOICES for word in get_args(c))]
+)
 # A flag's value is a choice, or has a quotation mark, digit, capital, colon or underscore early on.
 _VALUE = rf"""'[^'\n]*'|(?:{_WORDS})\b|(?:[A-Z\d]|[a-z]+[:_])(?:[^\s,;)]|,\S)*(?<!\.)"""
 # Commands, and the user's own text in quotes, are left as they are.

@@ -6,13 +6,17 @@ from dataclasses import replace
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
+import numpy as np
 import tensorflow as tf
 
 from gradscope import caveats
-from gradscope.binding import engine_for
+from gradscope.binding import engine_for, preprocessor_of
 from gradscope.data import DataOptions, check_batch, open_source
+from gradscope.data.arrays import as_text, is_text
+from gradscope.data.live import to_group
+from gradscope.data.matching import members
 from gradscope.engine.engine import Engine
-from gradscope.engine.graphs import rows_of, tensors_in, with_tensors
+from gradscope.engine.graphs import outermost, rows_of, tensors_in, with_tensors
 from gradscope.engine.program import Program
 from gradscope.engine.request import Form, Request, Results
 from gradscope.models.changes import Fingerprint
@@ -84,9 +88,8 @@ class Scope:
         self._engines: dict[Hashable, Engine] = {}
         self._fingerprint: Fingerprint | None = None
         self._used: set[Program] = set()
-        with tf.init_scope():
-            # Rows are numbered on from call to call, so that dropout never replays its masks.
-            self._rows_seen = tf.Variable(0, trainable=False, dtype=tf.int64)
+        # Rows are numbered on from call to call, so that dropout never replays its masks.
+        self._rows_seen = outermost(lambda: tf.Variable(0, trainable=False, dtype=tf.int64))
         self.missing: dict[str, str] = {}
         self.methods: dict[str, str] = {}
         self.slow: dict[str, str] = {}
@@ -155,6 +158,13 @@ class Scope:
         with tf.init_scope():
             if symbolic:
                 x, y, sample_weight = stand_ins(given)
+            elif (
+                (preprocessor := preprocessor_of(self._opened.model))
+                and not isinstance(x, dict)
+                and is_text(np.asarray(x[:1]).dtype)
+            ):
+                x, *own = preprocessor([*map(as_text, np.ravel(x))])
+                y, sample_weight = [*own, *[y, sample_weight][len(own) :]]
             engine = self._engine(x, y)
             if not symbolic:
                 feed = engine.feed(check_batch(engine.signature, x, y, sample_weight))
@@ -167,10 +177,8 @@ class Scope:
         return engine, feed
 
     def _engine(self, x: object, y: object) -> Engine:
-        key = tuple(
-            (tuple(getattr(part, "shape", ()))[1:], getattr(getattr(part, "dtype", 0), "name", ""))
-            for part in tf.nest.flatten(x)
-        )
+        fields = members(to_group(x, "x"))
+        key = tuple((field.array.shape[1:], field.array.dtype) for field in fields)
         if key not in self._engines:
             source = open_source((x,) if y is None else (x, y), DataOptions())
             self._engines[key] = engine_for(self._opened, source, self._settings)
@@ -193,7 +201,7 @@ class Scope:
         return results
 
     def _at_sites(self, engine: Engine, feed: Feed, request: Request) -> Tensors:
-        program = self._program(engine, request, feed)
+        program = self._program(engine, engine.sized(request, [feed]), feed)
         found = {place.label: g for place, g in _in_parts(program, feed, None).sites.items()}
         self.missing = {place.label: why for place, why in program.plan.remarks.missing.items()}
         self.methods = dict.fromkeys(found, "loop" if program.why_loop else "batch")

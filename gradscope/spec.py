@@ -9,6 +9,7 @@ from gradscope.errors import check_choice
 from gradscope.options import Reduction
 
 LossKind = Literal["sparse", "categorical", "binary", "elementwise", "other"]
+CROSSENTROPY = ("crossentropy", "ce")  # names that leave the choice to the labels' shape
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Output:
     from_logits: bool | None = None
     ignore_class: int | None = None
     activation: Literal["softmax", "sigmoid"] | None = None
+    unbounded: bool = False  # nothing after its last weights could make probabilities
+    ctc: bool = False  # the loss is Keras's CTC
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,17 @@ class Batch:
     x: tuple[Any, ...]  # an array for each input
     y: tuple[Any, ...]  # an array or None for each output
     sample_weight: tuple[Any, ...]  # an array or None for each output
+    # If any rows are padded: their lengths or None, for each of x, y and sample_weight in turn.
+    lengths: tuple[np.ndarray | None, ...] = ()
 
     def __len__(self) -> int:
         return len(self.index)
 
     def take(self, rows: slice | np.ndarray) -> "Batch":
-        roles = self.x, self.y, self.sample_weight
-        x, y, weights = (tuple(a if a is None else a[rows] for a in role) for role in roles)
-        return Batch(self.index[rows], x, y, weights)
+        roles = self.x, self.y, self.sample_weight, self.lengths
+        return Batch(
+            self.index[rows], *(tuple(a if a is None else a[rows] for a in r) for r in roles)
+        )
 
 
 def check_reduction(reduction: str) -> None:

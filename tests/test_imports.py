@@ -12,7 +12,18 @@ from tests.display import results
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("cli", "display", "analysis", "run", "scope", "symbolic", "caveats", "binding", "engine"),
+    *(
+        "cli",
+        "display",
+        "analysis",
+        "run",
+        "scope",
+        "symbolic",
+        "coupling",
+        "caveats",
+        "binding",
+        "engine",
+    ),
     *(
         "models",
         "data",

@@ -123,7 +123,11 @@ class Aggregate(Job):
         batch = self.setup.first(
             min(_COMPARED_ROWS, max(2, self.program.batch_size), self.most_rows)
         )
-        if len(batch) < 2 or not isinstance(engine.objective, Loss):
+        if len(batch) < 2 or batch.lengths or not isinstance(engine.objective, Loss):
+            return
+        if (found := self.setup.coupling(self.program)) and found.needs_batch:
+            if self.reduction == "batch":
+                writer.note("The loss needs a batch, so the examples' own losses mean nothing.")
             return
         mean = self.step_within_memory(batch).rows["examples", "loss"].mean(dtype=np.float64)
         together = np.asarray(
@@ -136,5 +140,5 @@ class Aggregate(Job):
                 f"--reduction mean and batch differ for this model: on the first {len(batch)} rows "
                 f"the mean loss is {mean:.5g}, and Keras's loss for them as one batch is "
                 f"{together:.5g}. Masks, ignored classes, a summed loss or add_loss term, and "
-                "losses such as Dice do this. Training follows --reduction batch."
+                "losses such as Dice can do this. Training follows --reduction batch."
             )

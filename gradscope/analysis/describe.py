@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.analysis.mixing import rows_mix
 from gradscope.engine.engine import Engine
 from gradscope.engine.program import Program
 from gradscope.errors import listing
@@ -91,8 +90,5 @@ def note_method(writer: Writer, setup: Setup, program: Program) -> None:
                 f"Formed in full for each row (vectorized), which is slower: {listing(names, 3)}. "
                 f"{'For each, ' + cause if len(names) > 1 else cause[0].upper() + cause[1:]}."
             )
-    if rows_mix(setup):
-        writer.warn(
-            "A row's output depends on the other rows in its batch, so some layer mixes rows. "
-            "Each row was computed alone, as a batch of one."
-        )
+    if found := setup.coupling(program):
+        writer.warn(found.warning)

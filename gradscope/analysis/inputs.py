@@ -96,7 +96,9 @@ class Inputs(AtSites):
 
     def mover(self, batch: Batch, results: Results) -> Mover:
         points = {site: results.values[Place("input", site)] for site in self.sites.values()}
-        return Mover(self.engine, batch, points, results.classes, self.batch_size)
+        return Mover(
+            self.engine, self.program.request, batch, points, results.classes, self.batch_size
+        )
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         super().finish(writer, totals)
@@ -180,7 +182,7 @@ class Integrated(Moving):
             )
         super().__init__(setup, method)
         self._steps, self._given = steps, baseline is not None
-        self._baseline = starting_points(setup, baseline, self.trial.points)
+        self._baseline = starting_points(setup, baseline, self.trial)
 
     @classmethod
     def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
@@ -211,8 +213,8 @@ class Integrated(Moving):
             advice = (
                 "Leave out --steps, and each row gets as many as it needs."
                 if self._steps
-                else "The objective hardly changes there, is not finite, or has a jump or a cut "
-                "gradient on the way. Try another --baseline."
+                else "More steps did not help. That is so where the objective hardly changes, is "
+                "not finite, or has a jump or a cut gradient on the way from the --baseline."
             )
             rows = listing(found.first_missed) + (" and more" if found.missed > 5 else "")
             writer.warn(

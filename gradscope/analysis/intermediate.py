@@ -66,7 +66,8 @@ class GradCam(AtSites):
     ) -> None:
         super().__init__(setup)
         names = self.engine.names
-        layers = choose_layers(names, layer) if layer else [last_feature_map(self.engine.structure)]
+        layers = choose_layers(names, layer)
+        layers = layers if layer else [last_feature_map(self.engine.structure)]
         self.program = setup.program(
             Request(layers=tuple(layers), pre_activation=pre_activation, values=True)
         )
@@ -77,7 +78,7 @@ class GradCam(AtSites):
         self._mapped = {
             place: channels_first(names, place.name)
             for place, gradient in self.program.plan.row.outputs.sites.items()
-            if gradient.shape.rank > 2
+            if gradient.shape.rank > 2 and ".cell" not in place.name
         }
         if not self._mapped:
             reasons = list(self.program.plan.remarks.missing.values())

@@ -7,6 +7,8 @@ import numpy as np
 
 from gradscope.engine.objectives import NoLoss
 from gradscope.engine.request import Request
+from gradscope.errors import GradscopeError
+from gradscope.models.failures import ModelFailed
 from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.options import (
     Model,
@@ -15,7 +17,7 @@ from gradscope.options import (
 from gradscope.public import public
 from gradscope.run.options import parse
 from gradscope.run.setup import Setup
-from gradscope.store import Result
+from gradscope.store import Result, Writer
 
 
 @public
@@ -23,7 +25,18 @@ def shapes(
     model: Model, data: object = None, *, weights: Patterns = None, **options: Unpack[Options]
 ) -> Result:
     """Explain one batch's gradients. The entries are in `result.records["shapes"]`."""
-    parsed = parse(options)
+    try:
+        return _shapes(model, data, weights, parse(options))
+    except ModelFailed as error:
+        if data is not None:
+            raise
+        raise GradscopeError(
+            f"{error.seen}\nThose rows were made up, as there is no data. Give DATA: a few real "
+            "rows are enough."
+        ) from error
+
+
+def _shapes(model: Model, data: object, weights: Patterns, parsed: Options) -> Result:
     notes = []
     try:
         setup = Setup(model, data, parsed, made_up=True)
@@ -31,7 +44,7 @@ def shapes(
         setup = Setup(model, data, {**parsed, "of": "output"}, made_up=True)
         notes.append("The model has no loss, so these are gradients of the sum of its outputs.")
     with setup, setup.writer("shapes", {"weights": weights}) as writer:
-        entries = _entries(setup, weights, real=data is not None)
+        entries = _entries(setup, weights, writer, real=data is not None)
         found = [entry["shape"] for entry in entries if entry["kind"] != "none"]
         per_row = len(setup.data) * setup.engine.network.dtype.size
         sizes = {
@@ -48,12 +61,15 @@ def shapes(
         return writer.commit()
 
 
-def _entries(setup: Setup, patterns: Patterns, real: bool) -> list[dict[str, Any]]:
+def _entries(setup: Setup, patterns: Patterns, writer: Writer, real: bool) -> list[dict[str, Any]]:
     engine = setup.engine
     chosen, reasons = choose_weights(engine.names, patterns, setup.options["include_frozen"])
     program = engine.program(Request(chosen, frozenset(["sum"])), engine.feed(setup.first()))
+    if real and (found := setup.coupling(program)) and found.needs_batch:
+        writer.warn(found.warning)
     reasons |= program.plan.remarks.no_gradient
     batch = setup.first(setup.options["batch_size"] or program.batch_size)
+    batch = batch.take(slice(1)) if batch.lengths else batch
     results = engine.as_one_batch(chosen, engine.feed(batch))
 
     entries = []

@@ -37,6 +37,7 @@ SECTIONS = {
         _option("--x", metavar="KEY", multiple=True),
         _option("--y", metavar="KEY", multiple=True),
         _option("--sample-weight", metavar="KEY"),
+        _option("--class-weight", metavar="CLASS=W,...|balanced"),
         _option("--split", metavar="NAME"),
         _option("--scale", metavar="FACTOR"),
         _option("--encoding", metavar="NAME"),

@@ -34,7 +34,7 @@ def logits_warning(output: Output) -> str | None:
             f"{output.activation}, so it holds probabilities. Use from_logits=False, "
             "or remove the activation."
         )
-    if output.from_logits is False and not output.activation:
+    if output.from_logits is False and output.unbounded:
         return (
             f"the loss has from_logits=False, but output '{output.name}' does not end in softmax "
             "or sigmoid. If it holds logits, add --from-logits."
@@ -49,3 +49,11 @@ def warn_non_finite(values: np.ndarray, place: Place) -> None:
             f"{place.first(~finite)}. Gradients that depend on them will not be finite.",
             topic=f"non-finite {place.label}",
         )
+
+
+def too_long_for_ctc(labels: np.ndarray, output: Output) -> np.ndarray:
+    """The rows whose label has no alignment: a repeated symbol needs a blank in between."""
+    if not (output.ctc and labels.ndim == 2 and output.shape and output.shape[0]):
+        return np.zeros(len(labels), bool)
+    repeats = (labels[:, 1:] == labels[:, :-1]) & (labels[:, 1:] != 0)
+    return np.asarray((labels != 0).sum(axis=1) + repeats.sum(axis=1) > output.shape[0])

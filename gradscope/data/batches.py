@@ -13,6 +13,7 @@ import numpy as np
 
 from gradscope.data.advice import logits_warning, pixel_warning, warn_non_finite
 from gradscope.data.arrays import BLOCK_BYTES, Field, is_text
+from gradscope.data.class_weights import class_weighted
 from gradscope.data.classes import with_classes
 from gradscope.data.inputs import adapt_input, takes_scale
 from gradscope.data.labels import adapt_labels, adapt_weights, refuse_broadcast
@@ -20,7 +21,9 @@ from gradscope.data.limits import MIB
 from gradscope.data.live import to_selection
 from gradscope.data.log import Log, Place
 from gradscope.data.matching import count_rows, match
+from gradscope.data.uneven import Padded
 from gradscope.errors import GradscopeError
+from gradscope.options import ClassWeight
 from gradscope.spec import Batch, Input, Output, Signature
 
 # Labels, weights and ids up to this size are checked before the run starts.
@@ -63,6 +66,11 @@ def input_adapters(
 ) -> list[Adapter]:
     adapters = []
     for field, spec in zip(fields, inputs, strict=True):
+        if isinstance(field.array, Padded) and spec.shape and spec.shape[0] is not None:
+            raise GradscopeError(
+                f"the rows of {field.label} differ in length, but the model's input '{spec.name}' "
+                f"has shape {spec.shape}. Pad them as in training."
+            )
         scaled = scale is not None and takes_scale(spec, field.array.dtype, len(inputs) == 1)
         adapters.append(
             Adapter(field, partial(adapt_input, spec=spec, scale=scale if scaled else None))
@@ -88,7 +96,9 @@ def _batch(
         tuple(adapter.read(rows, log, scan) if adapter else None for adapter in adapters)
         for adapters in roles
     )
-    return Batch(rows, x, y, weights)
+    arrays = (adapter and adapter.field.array for adapters in roles for adapter in adapters)
+    lengths = tuple(array.lengths[rows] if isinstance(array, Padded) else None for array in arrays)
+    return Batch(rows, x, y, weights, lengths if any(n is not None for n in lengths) else ())
 
 
 def check_batch(signature: Signature, x: Any, y: Any = None, sample_weight: Any = None) -> Batch:
@@ -115,6 +125,7 @@ class Data:
         log: Log,
         *,
         scale: float | None,
+        class_weight: ClassWeight | None,
         files: Sequence[Path],
         live: bool,
         feature_names: tuple[str, ...] | None,
@@ -126,6 +137,8 @@ class Data:
             for field, spec in zip(y, signature.outputs, strict=True)
         ]
         refuse_broadcast(signature, x, y)
+        if class_weight is not None and signature.labels != "unused":
+            weights = class_weighted(class_weight, y, weights, signature.outputs, log)
         self.fields = fields
         self.index, self.files, self.feature_names = index, tuple(files), feature_names
         self.class_names = next((field.classes for field in y if field and field.classes), None)
@@ -145,6 +158,15 @@ class Data:
         rows = self.index[start:stop]
         if not len(rows):
             raise ValueError(f"positions {start}:{stop} hold none of the {len(self)} rows")
+        return self._read(rows)
+
+    def spread(self, count: int) -> Batch:
+        """Up to this many rows, in runs from four places: the data may be sorted by class."""
+        starts = np.linspace(0, max(0, len(self) - count // 4), 4).astype(int)
+        positions = np.unique(starts[:, None] + np.arange(count // 4))
+        return self._read(self.index[positions[positions < len(self)]])
+
+    def _read(self, rows: np.ndarray) -> Batch:
         with reading("the data"):
             return _batch(rows, (self._x, self._y, self._weights), self.log)
 

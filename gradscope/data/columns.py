@@ -57,7 +57,8 @@ class Columns(Contents, ABC):
 
         # Class numbers depend on all the names, and a file beside must match in length.
         text_labels = any(self.kinds[column] == "text" for column in label_columns)
-        self.prepare(bool(labelled) and (text_labels or bool(y_files) or weight_file), log)
+        counted = text_labels or options.class_weight == "balanced"
+        self.prepare(bool(labelled) and (counted or bool(y_files) or weight_file), log)
         group, features = self._inputs(x, inputs, log)
         selection = Selection(group, feature_names=features)
         if not labelled:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradscope.data.advice import too_long_for_ctc
 from gradscope.data.arrays import Field, is_text
 from gradscope.data.inputs import (
     Shape,
@@ -29,6 +30,13 @@ def adapt_labels(values: np.ndarray, spec: Output, real: np.dtype, place: Place)
         if is_text(values.dtype):
             return values.astype(object, copy=False)
         require_numbers(values, place, "the loss")
+        if (long := too_long_for_ctc(values, spec)).any():
+            place.log.warn(
+                f"row {place.first(long)} of {place.label} needs more than the output's "
+                f"{spec.shape[0]} steps, so its CTC loss and gradient mean nothing. "
+                "`gradscope doctor` lists such rows.",
+                topic=f"ctc {place.label}",
+            )
         return cast(values, values.dtype.newbyteorder("="), place)
     require_numbers(values, place, "the loss")
     wanted = _wanted(spec)

@@ -12,6 +12,7 @@ from gradscope.data.contents import NOT_INPUTS, Contents, Inputs
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.options import DataOptions
+from gradscope.data.uneven import is_ragged, uneven
 from gradscope.errors import GradscopeError
 from gradscope.spec import Output
 
@@ -20,8 +21,8 @@ ROLES = ("x", "y", "sample_weight")
 
 def to_numpy(value: Any, label: str) -> np.ndarray:
     """A plain array of numbers or of text, sharing memory where it can."""
-    if type(value).__name__ in ("RaggedTensor", "SparseTensor") or hasattr(value, "toarray"):
-        raise GradscopeError(f"{label} is ragged or sparse. Pass a dense, padded array.")
+    if getattr(value, "ragged_rank", 0) > 1:
+        raise GradscopeError(f"{label} is ragged along several axes. Pad all but the first.")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise GradscopeError(f"{label} has masked values. Fill them, or drop their rows.")
     try:
@@ -60,14 +61,18 @@ def to_array(value: Any, label: str) -> Array:
     # An h5py dataset may be larger than memory, so it is read by rows.
     if type(value).__module__.startswith("h5py") and hasattr(value, "dtype"):
         return MemoryArray(value)
-    return MemoryArray(to_numpy(value, label))
+    try:
+        array = uneven(value)
+    except ValueError as error:
+        raise GradscopeError(f"the rows of {label} differ in more than their length.") from error
+    return array or MemoryArray(to_numpy(value, label))
 
 
 def is_several(value: Any) -> bool:
     """A list of arrays is several inputs; a list of numbers, texts or lists is one array."""
-    return isinstance(value, list | tuple) and any(
-        getattr(item, "shape", ()) != () for item in value[:8]
-    )
+    if not isinstance(value, list | tuple) or is_ragged(value):
+        return False
+    return any(getattr(item, "shape", ()) != () for item in value[:8])
 
 
 def to_group(value: Any, label: str) -> Group:

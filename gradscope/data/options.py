@@ -10,6 +10,7 @@ import numpy as np
 from gradscope.data import limits
 from gradscope.data.log import Log
 from gradscope.errors import GradscopeError
+from gradscope.options import ClassWeight
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class DataOptions:
     sample: int | None = None
     seed: int = 0
     encoding: str | None = None
+    class_weight: ClassWeight | None = None
 
 
 def parse_scale(scale: float | str | None) -> float | None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.data.alignment import Fields, aligned
+from gradscope.data.arrays import is_text
 from gradscope.data.batches import Data, input_adapters, reading
 from gradscope.data.contents import Contents
 from gradscope.data.formats import open_file
@@ -17,8 +18,9 @@ from gradscope.data.live import open_live
 from gradscope.data.log import Log
 from gradscope.data.matching import count_rows, match, match_inputs, members
 from gradscope.data.options import DataOptions, check_options, choose_rows, parse_scale, parse_slice
+from gradscope.data.preprocessed import Preprocessed, Preprocessor, holds_text
 from gradscope.data.streams import Stream, is_stream
-from gradscope.spec import Input, Signature
+from gradscope.spec import Input, Output, Signature
 
 
 class Source:
@@ -47,6 +49,24 @@ class Source:
             return dict(zip(group, arrays, strict=True))
         return arrays if isinstance(group, list) else arrays[0]
 
+    def labels(self, inputs: tuple[Input, ...] | None) -> dict[str, np.ndarray] | list[np.ndarray]:
+        """The first row of whatever labels there are, for a model that declares none."""
+        with reading(self._contents.name):
+            group = self._contents.select(inputs, (Output("labels", (), "other"),), Log()).y or []
+            fields = members(group)
+            for field in fields:
+                count_rows([field])
+            rows = [field.array.take(np.arange(1)) for field in fields]
+        pairs = zip(fields, rows, strict=True)
+        rows = [np.zeros(y.shape, np.int32) if f.flat and is_text(y.dtype) else y for f, y in pairs]
+        return dict(zip(group, rows, strict=True)) if isinstance(group, dict) and rows[1:] else rows
+
+    def preprocess(self, preprocessor: Preprocessor) -> bool:
+        """From now on, give what the preprocessor makes of the data, if that is text."""
+        if not isinstance(self._contents, Preprocessed) and holds_text(self._contents):
+            self._contents = Preprocessed(self._contents, preprocessor)
+        return isinstance(self._contents, Preprocessed)
+
     def bind(self, signature: Signature, like: tuple[Fields, Fields] = ((), ())) -> Data:
         """Choose arrays and rows for this model, and check what is cheap to check now.
 
@@ -66,6 +86,7 @@ class Source:
                 choose_rows(total, self._options, contents.name, log),
                 log,
                 scale=self._scale,
+                class_weight=self._options.class_weight,
                 files=contents.files,
                 live=self._live,
                 feature_names=selection.feature_names,

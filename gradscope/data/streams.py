@@ -5,6 +5,7 @@ files. From then on a row number means one example.
 """
 
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,11 +16,12 @@ import numpy as np
 from gradscope.data import limits
 from gradscope.data.arrays import Array, MemoryArray, is_text
 from gradscope.data.contents import Contents, Inputs
-from gradscope.data.live import is_several, open_live, to_numpy
+from gradscope.data.live import is_several, open_live, to_array
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.npyfile import FileBytes, RawArray
 from gradscope.data.options import DataOptions, rows_needed
+from gradscope.data.uneven import Padded
 from gradscope.errors import GradscopeError
 from gradscope.spec import Output
 
@@ -59,7 +61,7 @@ def _is_batched(dataset: Any, inputs: Inputs) -> bool:
     known = [tuple(shape) for shape in shapes if shape is not None and shape.rank is not None]
     if len(known) < len(shapes):  # from a Python function: look at an element
         first = next(iter(dataset), ())
-        known = [to_numpy(leaf, "the dataset").shape for leaf in _leaves(first).values()]
+        known = [to_array(leaf, "the dataset").shape for leaf in _leaves(first).values()]
     if not known or () in known or len({shape[0] for shape in known} - {None}) > 1:
         return False
     x = known[: len(_leaves(specs[0] if isinstance(specs, tuple) else specs))]
@@ -99,33 +101,48 @@ def _batches(data: Any, inputs: Inputs, needed: int | None) -> tuple[Iterator[An
 
 
 class Spool:
-    """One leaf of the batches, gathered end to end."""
+    """One leaf of the batches, gathered end to end. Rows may differ in their first size."""
 
-    def __init__(self, label: str, first: np.ndarray, resources: ExitStack) -> None:
+    def __init__(self, label: str, first: Array, resources: ExitStack) -> None:
         self.label, self.tail, self.dtype = label, first.shape[1:], first.dtype
-        self.rows, self.texts = 0, list[np.ndarray]()
+        self.lengths, self.texts = list[np.ndarray](), list[np.ndarray]()
         self.file = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
 
-    def add(self, values: np.ndarray) -> int:
+    def add(self, rows: Array) -> int:
         """Keep the rows, and give their size in bytes."""
-        text = is_text(self.dtype) and is_text(values.dtype)
-        if values.shape[1:] != self.tail or not (text or np.can_cast(values.dtype, self.dtype)):
+        text = is_text(self.dtype) and is_text(rows.dtype)
+        alike = len(rows.shape) == len(self.tail) + 1 and rows.shape[2:] == self.tail[1:]
+        if not alike or not (text or np.can_cast(rows.dtype, self.dtype)):
             raise GradscopeError(
-                f"row {self.rows} of {self.label} is {values.dtype} {values.shape[1:]}, but "
-                f"earlier rows are {self.dtype} {self.tail}.\nPad every batch to one shape, or "
-                "pass the batches one at a time to gradscope.Scope."
+                f"row {sum(map(len, self.lengths))} of {self.label} is {rows.dtype} "
+                f"{rows.shape[1:]}, but earlier rows are {self.dtype} {self.tail}.\nPad every "
+                "batch to one shape, or pass the batches one at a time to gradscope.Scope."
             )
-        self.rows += len(values)
+        if isinstance(rows, Padded):
+            self.lengths.append(rows.lengths)
+            rows = rows.steps
+        else:
+            self.lengths.append(np.broadcast_to(math.prod(rows.shape[1:2]), rows.shape[0]))
+        if not rows.shape[0]:
+            return 0
+        values = rows.take(np.arange(rows.shape[0]))
         if text:
-            self.texts.append(values.astype(object))
+            self.texts.append(values.astype(object).reshape(-1, *self.tail[1:]))
             return sum(map(len, values.flat))
         return self.file.write(values.astype(self.dtype, copy=False).tobytes())
 
     def array(self) -> Array:
-        if self.texts:
-            return MemoryArray(np.concatenate(self.texts))
-        source = FileBytes(self.file, self.label, 0, self.file.tell())
-        return RawArray(source, self.label, (self.rows, *self.tail), self.dtype)
+        lengths = np.concatenate(self.lengths)
+
+        def shaped(*shape: int) -> Array:
+            if self.texts:
+                return MemoryArray(np.concatenate(self.texts).reshape(shape))
+            source = FileBytes(self.file, self.label, 0, self.file.tell())
+            return RawArray(source, self.label, shape, self.dtype)
+
+        if (lengths == lengths[0]).all():
+            return shaped(len(lengths), *self.tail)
+        return Padded(shaped(int(lengths.sum()), *self.tail[1:]), lengths)
 
 
 class Stream(Contents):
@@ -158,7 +175,7 @@ class Stream(Contents):
         structure, rows, size = None, 0, 0
         for batch in batches:
             leaves = {
-                path: to_numpy(leaf, f"dataset element{path}")
+                path: to_array(leaf, f"dataset element{path}")
                 for path, leaf in _leaves(batch).items()
             }
             if structure is None:

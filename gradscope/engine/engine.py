@@ -1,6 +1,6 @@
 """The engine: a model, an objective and rows of one shape, with a program for each request."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import keras
@@ -12,7 +12,7 @@ from gradscope.engine.graphs import Traced, map_tensors, rows_of
 from gradscope.engine.objectives import Loss, make_objective
 from gradscope.engine.plan import Plan, make_plan
 from gradscope.engine.program import Program
-from gradscope.engine.request import Request, Results
+from gradscope.engine.request import Place, Request, Results
 from gradscope.engine.structure import Structure
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed
@@ -42,7 +42,8 @@ class Engine:
         pairs = zip(batch.y, batch.sample_weight, strict=True)
         weights = tuple(None if y is None else weight for y, weight in pairs)
         index = batch.index.astype(np.int64, copy=False)
-        return map_tensors(tf.constant, Feed(index, tuple(x), batch.y, weights, embedded))
+        feed = Feed(index, tuple(x), batch.y, weights, embedded, lengths=batch.lengths)
+        return map_tensors(tf.constant, feed)
 
     def program(self, request: Request, like: Feed) -> Program:
         layout = _layout(like)
@@ -53,6 +54,17 @@ class Engine:
                     self._plans[key] = make_plan(self.objective, request, like)
             self._programs[request, layout] = Program(self.objective, self._plans[key], request)
         return self._programs[request, layout]
+
+    def sized(self, request: Request, feeds: Iterable[Feed]) -> Request:
+        """With room for the largest of these rows, at places whose shape differs among them."""
+        sizes: dict[Place, np.ndarray] = {}
+        for feed in feeds:
+            program = self.program(request, feed)
+            if not program.plan.row.outputs.shapes:
+                return request
+            for place, shapes in program(feed).shapes.items():
+                sizes[place] = np.maximum(sizes.get(place, 1), np.max(shapes, axis=0))
+        return replace(request, sizes=tuple((p, tuple(s.tolist())) for p, s in sizes.items()))
 
     def run(self, request: Request, feed: Feed) -> Results:
         return self.program(request, feed)(feed)
@@ -67,12 +79,19 @@ class Engine:
                 self._wholes[key] = whole.trace_penalty(self.objective, weights, feed)
             return self._wholes[key](rows_of(feed, 0, 1)).gradients
 
-    def as_one_batch(self, weights: Sequence[str], feed: Feed, penalty: bool = True) -> whole.Whole:
-        """The loss and its gradients as a training step computes them."""
-        key = (tuple(weights), _layout(feed), penalty, feed.index.shape[0])
+    def as_one_batch(
+        self, weights: Sequence[str], feed: Feed, penalty: bool = True, as_rows: bool = False
+    ) -> whole.Whole:
+        """The loss and its gradients as a training step computes them.
+
+        `as_rows` leaves out what no row has alone: the penalty, and a batch's statistics.
+        """
+        key = (tuple(weights), _layout(feed), penalty, as_rows, feed.index.shape[0])
         with explained("the model failed with the rows as one batch"), self.structure.guarded():
             if key not in self._wholes:
-                self._wholes[key] = whole.trace_batch(self.objective, weights, feed, penalty)
+                self._wholes[key] = whole.trace_batch(
+                    self.objective, weights, feed, penalty and not as_rows, not as_rows
+                )
             return self._wholes[key](feed)
 
 

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import is_dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Generic, TypeVar, cast
 
 import numpy as np
@@ -62,13 +63,21 @@ class Traced(Generic[Tree, Out]):
             return tensors_in(self.outputs)
 
         specs = [tf.TensorSpec((rows, *t.shape[1:]), t.dtype) for t in tensors_in(like)]
-        with tf.init_scope():
-            traced = tf.function(flat, autograph=False, jit_compile=xla or None)
-            self.function = traced.get_concrete_function(*specs)
+        traced = tf.function(flat, autograph=False, jit_compile=xla or None)
+        self.function = outermost(partial(traced.get_concrete_function, *specs))
         self.graph = self.function.graph
 
     def __call__(self, inputs: Tree) -> Out:
         return with_tensors(self.outputs, self.function(*tensors_in(inputs)))
+
+
+def outermost(function: Callable[[], Out]) -> Out:
+    """Call it outside any tf.function, and any strategy, which would scale losses."""
+    if tf.distribute.has_strategy():  # a scope cannot be left, but it belongs to one thread
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(function).result()
+    with tf.init_scope():
+        return function()
 
 
 def current_graph() -> tf.Graph:

@@ -24,6 +24,7 @@ class Mapped(Generic[Out]):
     ) -> None:
         self._row, self._finish = row, finish
         self.why_loop = "the model assigns to its variables" if structure.written else None
+        self.why_loop = "the rows differ in length" if row.inputs.lengths else self.why_loop
         try:
             self.traced = self._trace(looped if self.why_loop else vectorized)
         except NotVectorizable as error:

@@ -1,17 +1,19 @@
 """The number that is differentiated, one for each row: the loss, a class score or a sum."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import tensorflow as tf
 
-from gradscope.engine.graphs import origin
-from gradscope.engine.structure import Structure
+from gradscope.engine.endings import ending, is_unbounded
+from gradscope.engine.structure import Structure, numbered
 from gradscope.errors import GradscopeError, listing
 from gradscope.models import dialect, losses
 from gradscope.models.dialect import is_float
 from gradscope.models.forward import Forward
 from gradscope.models.patterns import choose_layers
+from gradscope.models.step import Descent
 from gradscope.spec import Output, Signature
 
 
@@ -36,6 +38,10 @@ class Objective:
         """The value with all the rows as one batch."""
         return tf.reduce_mean(tf.add_n(list(self.values(run).values())))
 
+    def descents(self, run: Forward, value: tf.Tensor, weights: Sequence[str]) -> list[Descent]:
+        """What each of these weights is differentiated for, where `value` is the total."""
+        return [Descent(value, tuple(weights))]
+
     def signature(self) -> Signature:
         outputs = tuple(self._output(position) for position in range(len(self.losses)))
         return Signature(self.structure.inputs, outputs, self.labels)
@@ -48,7 +54,9 @@ class Objective:
             loss.kind if loss else "other" if self._takes_unknown_labels(position) else None,
             loss.argument("from_logits") if loss else None,
             loss.argument("ignore_class") if loss else None,
-            self.structure.activation(position),
+            found.activation if (found := self.structure.endings[position]) else None,
+            is_float(tensor) and is_unbounded(tensor),
+            bool(loss and loss.name == "ctc"),
         )
 
     def _takes_unknown_labels(self, position: int) -> bool:
@@ -57,11 +65,7 @@ class Objective:
     def _read_losses(self) -> None:
         settings, model = self.network.settings, self.network.model
         self.losses = losses.output_losses(
-            model,
-            self.structure.run.nested,
-            settings.loss,
-            settings.from_logits,
-            self.network.dtype,
+            model, self.structure.run.nested, settings, self.network.dtype
         )
 
     def _sum_rows(self, run: Forward, tensors: list[tf.Tensor]) -> tf.Tensor:
@@ -79,6 +83,8 @@ class Objective:
 
 
 class Loss(Objective):
+    is_by_row = False  # whether it is known to need no batch
+
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure)
         settings, model = self.network.settings, self.network.model
@@ -95,8 +101,10 @@ class Loss(Objective):
         if losses.overrides(model, "train_step"):
             self.warnings.append(
                 f"The model has its own train_step. These are gradients of {self.description}, "
-                "which may not be what that step minimises."
+                "which may not be what that step minimises. For that, use --of step."
             )
+        known = all(loss is None or loss.kind != "other" for loss in self.losses)
+        self.is_by_row = known and not (self.own or structure.has_own_terms)
 
     def _takes_unknown_labels(self, position: int) -> bool:
         return self.own
@@ -125,6 +133,43 @@ class Loss(Objective):
         return tf.cast(tf.reduce_sum(value), self.network.dtype)
 
 
+class Step(Loss):
+    """The losses that the model's own `train_step` differentiates."""
+
+    def __init__(self, structure: Structure) -> None:
+        Objective.__init__(self, structure)
+        taped = structure.run.step
+        assert taped
+        self.own = bool(self.network.settings.labels)
+        self.labels = "required" if self.own else "unused"
+        self.description = "the model's train_step"
+        self.warnings += taped.warnings()
+        # Each goes by the part of the model that it trains, such as a GAN's generator.
+        self._names = [descent.weights[0].partition(".")[0] for descent in taped.descents]
+        if len(set(self._names)) < len(self._names):
+            self._names = list(numbered("loss", self._names))
+        if len(self._names) > 1:
+            self.notes.append(
+                f"The train_step has a loss for each of {listing(self._names)}. Each weight's "
+                "gradient is that of its own, and an example's loss is their sum."
+            )
+
+    def values(self, run: Forward) -> dict[str, tf.Tensor]:
+        assert run.step
+        found = [tf.cast(descent.loss, self.network.dtype)[None] for descent in run.step.descents]
+        return dict(zip(self._names if found[1:] else [""], found, strict=True))
+
+    def as_one_batch(self, run: Forward) -> tf.Tensor:
+        return tf.add_n(list(self.values(run).values()))[0]
+
+    def descents(self, run: Forward, value: tf.Tensor, weights: Sequence[str]) -> list[Descent]:
+        assert run.step
+        return [
+            replace(descent, weights=tuple(name for name in descent.weights if name in weights))
+            for descent in run.step.descents
+        ]
+
+
 class NoLoss(GradscopeError):
     """Carries the outputs, so that a caller who has the labels can suggest a better loss."""
 
@@ -141,7 +186,8 @@ class ClassScore(Objective):
         self.which = which
         self._read_losses()
         output = self._output(0)
-        self.width = output.shape[-1] if output.shape else 1
+        self.axis = found.axis if (found := structure.endings[0]) else -1
+        self.width = output.shape[self.axis] if output.shape else 1
         self.two_sided = self.width == 1
         if self.two_sided and output.activation != "sigmoid" and output.loss != "binary":
             raise GradscopeError(
@@ -171,8 +217,8 @@ class ClassScore(Objective):
         if self.which != "true":
             return tf.fill(tf.shape(scores)[:-1], tf.constant(int(self.which), tf.int64))
         labels: tf.Tensor = run.feed.y[0]
-        if not self.two_sided and labels.shape[1:] == scores.shape[1:]:
-            return tf.argmax(labels, axis=-1)
+        if not self.two_sided and labels.shape[1:] == run.outputs[0].shape[1:]:
+            return tf.argmax(labels, axis=self.axis)
         if labels.dtype.is_floating:
             labels = tf.round(labels)
         return tf.reshape(tf.cast(labels, tf.int64), tf.shape(scores)[:-1])
@@ -184,9 +230,12 @@ class ClassScore(Objective):
         }
 
     def _scores(self, run: Forward) -> tf.Tensor:
-        logits = dialect.logits_of(origin(run.outputs[0]))
-        scores = run.outputs[0] if logits is None else logits
+        scores = found.logits if (found := ending(run.outputs[0])) else run.outputs[0]
         scores = scores[:, None] if scores.shape.rank == 1 else scores
+        if self.axis != -1:
+            axes = list(range(scores.shape.rank))
+            axes.append(axes.pop(self.axis))
+            scores = tf.transpose(scores, axes)
         return tf.concat([-scores, scores], axis=-1) if self.two_sided else scores
 
 
@@ -221,6 +270,8 @@ def make_objective(structure: Structure) -> Objective:
     kind, _, rest = str(of).partition(":")
     if of == "loss":
         return Loss(structure)
+    if of == "step":
+        return Step(structure)
     if kind == "class" and rest:
         return ClassScore(structure, rest)
     if kind == "layer" and rest:
@@ -228,7 +279,7 @@ def make_objective(structure: Structure) -> Objective:
     if of != "output":
         raise GradscopeError(
             f"--of cannot be '{of}'.\n"
-            "Use loss, output, class:predicted, class:true, class:K or layer:NAME."
+            "Use loss, step, output, class:predicted, class:true, class:K or layer:NAME."
         )
     objective = Objective(structure)
     if any(output.activation == "softmax" for output in objective.signature().outputs):

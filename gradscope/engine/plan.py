@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import tensorflow as tf
 
 from gradscope.engine import graphs, reasons
+from gradscope.engine.backward import backward
 from gradscope.engine.factoring import Factoring
 from gradscope.engine.factors import Gradient
 from gradscope.engine.graphs import Traced
@@ -15,6 +16,7 @@ from gradscope.engine.sites import Site, find_sites, hooks_for
 from gradscope.engine.vectorize import rowwise_ops
 from gradscope.models.dialect import is_float
 from gradscope.models.forward import Feed, Forward, forward
+from gradscope.models.step import Descent
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,27 @@ def make_plan(objective: Objective, request: Request, like: Feed) -> Plan:
             runs.append(run)
             values = objective.values(run)
             sites = find_sites(run, objective, request, values)
+            if shapes := {p: tf.shape(s.value)[None] for p, s in sites.items() if s.unsized}:
+                return Results(tf.zeros(1, objective.network.dtype), shapes=shapes)
             results = _values(run, objective, request, sites)
         loss = tf.add_n(list(values.values()))
-        gradients = _at_weights(run, request.weights, loss, remarks)
+        found: dict[str, Gradient] = {}
+        for descent in objective.descents(run, loss, request.weights):
+            found |= _at_weights(run, descent, remarks)
+        gradients = {name: found[name] for name in request.weights if name in found}
+        for name in request.weights:
+            if name not in found:
+                remarks.no_gradient.setdefault(
+                    name, "unused: the train_step takes no gradient for it"
+                )
         at_sites = _at_sites(run, sites, values, remarks)
         return replace(results, loss=loss, gradients=gradients, sites=at_sites)
 
     return Plan(Traced(one_row, like, rows=1), runs[-1], remarks)
 
 
-def _at_weights(
-    run: Forward, names: tuple[str, ...], loss: tf.Tensor, remarks: Remarks
-) -> dict[str, Gradient]:
-    weights = run.network.names.weights
+def _at_weights(run: Forward, descent: Descent, remarks: Remarks) -> dict[str, Gradient]:
+    weights, names, loss = run.network.names.weights, descent.weights, descent.loss
     handles = [graphs.handle_of(weights[name].variable) for name in names]
     if not handles:
         return {}
@@ -61,7 +71,7 @@ def _at_weights(
     from_weights = graphs.downstream(handles) - from_data
     uses = [op for op in from_data if any(x.op in from_weights for x in op.inputs)]
     outputs = [tensor for op in uses for tensor in op.outputs if is_float(tensor)]
-    found = tf.gradients(loss, [*handles, *outputs])
+    found = backward(run, loss, [weights[name].variable for name in names], descent.tape, outputs)
     remarks.sparse.update(n for n, g in zip(names, found, strict=False) if _is_slices(g))
     at_weights = [None if g is None else tf.convert_to_tensor(g) for g in found[: len(names)]]
     at_uses = [g.values if _is_slices(g) else g for g in found[len(names) :] if g is not None]
@@ -70,7 +80,7 @@ def _at_weights(
     factoring, gradients = Factoring(at_uses, run.network.dtype), {}
     for name, handle, tensor in zip(names, handles, at_weights, strict=True):
         if tensor is None:
-            remarks.no_gradient[name] = reasons.why_none(run, [handle], loss)
+            remarks.no_gradient[name] = reasons.why_none(run, [handle], loss, descent.tape)
             continue
         gradients[name], cause = factoring.gradient(tensor, weights[name].shape)
         if cause:
@@ -84,7 +94,7 @@ def _at_sites(
     results = {}
     sources = [tensor for site in sites.values() for tensor in site.tensors]
     for layer, value in values.items():
-        gradients = iter(tf.gradients(value, sources) if sources else [])
+        gradients = iter(backward(run, value, sources))
         for place, site in sites.items():
             place = place._replace(of=layer)
             parts = [part for part in (next(gradients) for _ in site.tensors) if part is not None]
@@ -92,7 +102,8 @@ def _at_sites(
                 remarks.missing[place] = site.reason or reasons.why_none(run, site.tensors, value)
                 continue
             parts = [tf.reshape(part, tf.shape(site.value)) for part in parts]
-            results[place] = _as_row(tf.add_n([tf.cast(part, run.network.dtype) for part in parts]))
+            total = tf.add_n([tf.cast(part, run.network.dtype) for part in parts])
+            results[place] = _as_row(site.padded(total))
             if site.note:
                 remarks.notes[place] = site.note
     return results
@@ -105,7 +116,7 @@ def _values(
     dtype, results = run.network.dtype, Results(loss=None)
     for place, site in sites.items():
         if request.values and site.tensors:
-            results.values[place] = _as_row(tf.cast(site.value, dtype))
+            results.values[place] = _as_row(site.padded(tf.cast(site.value, dtype)))
     for name, output in zip(objective.structure.output_names, run.outputs, strict=True):
         if request.outputs and is_float(output):
             results.outputs[name] = _as_row(tf.cast(output, dtype))

@@ -18,7 +18,9 @@ _CUTS = {
 }
 
 
-def why_none(run: Forward, sources: list[tf.Tensor], value: tf.Tensor) -> str:
+def why_none(
+    run: Forward, sources: list[tf.Tensor], value: tf.Tensor, tape: tf.GradientTape | None = None
+) -> str:
     if not any(source.consumers() or any(source is o for o in run.outputs) for source in sources):
         return "unused: the forward pass never reads it"
     between = graphs.downstream(sources) & graphs.upstream([value])
@@ -32,6 +34,8 @@ def why_none(run: Forward, sources: list[tf.Tensor], value: tf.Tensor) -> str:
             layer = run.layer_of(op)
             where = f"in {layer}" if layer else "in the model's own code or its loss"
             return f"cut by {_CUTS.get(op.type, f'the operation {op.type}')} {where}"
+    if tape and tf.gradients(value, sources)[0] is not None:
+        return "cut by the train_step, whose tape does not record all the way from it to the loss"
     return "cut by an operation that TensorFlow cannot differentiate"
 
 
@@ -45,11 +49,6 @@ def why_shape_varies(run: Forward, tensor: tf.Tensor) -> str | None:
         hidden = op.type in graphs.LOOPS | graphs.BRANCHES or op.op_def.is_stateful
         by_values = any(x.op in from_data and not is_float(x) for x in op.inputs)
         if by_values and not hidden and _first_unknown(op):
-            if any(x.dtype == tf.string for x in op.inputs):
-                return (
-                    "its shape differs from row to row; give the tokeniser a fixed "
-                    "output_sequence_length"
-                )
             layer = run.layer_of(op) or "the model's own code"
             return f"its shape differs from row to row, because {layer} selects by the row's values"
     return None

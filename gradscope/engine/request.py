@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 from gradscope.engine.factors import Gradient, Outer, Scattered
+from gradscope.engine.graphs import Shape
 
 Form = Literal["sum", "moments", "full", "compact", "inner", "norms"]
 
@@ -22,6 +23,8 @@ class Request:
     inputs: bool = False
     values: bool = False  # where the gradients at layers and inputs were taken, and the classes
     outputs: bool = False
+    # For each place whose shape differs from row to row, the shape to pad it to.
+    sizes: tuple[tuple["Place", Shape], ...] = ()
 
 
 class Place(NamedTuple):
@@ -62,3 +65,5 @@ class Results:
     values: dict[Place, tf.Tensor] = field(default_factory=dict)
     classes: tf.Tensor | None = None
     outputs: dict[str, tf.Tensor] = field(default_factory=dict)
+    # Until the request has `sizes`, the shapes at those places are all that is computed.
+    shapes: dict[Place, tf.Tensor] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from gradscope.engine import graphs
+from gradscope.engine.endings import ending
 from gradscope.engine.objectives import Objective
 from gradscope.engine.reasons import why_shape_varies
 from gradscope.engine.request import Place, Request
@@ -20,10 +21,22 @@ class Site:
     like: tf.Tensor | None = None  # what they are copies of, where that has no gradient itself
     note: str = ""
     reason: str = ""  # why there is no gradient, where that is plain without differentiating
+    uneven: bool = False  # it is as long as the row, or as the row's text
+    size: graphs.Shape | None = None  # what such a one is padded to
 
     @property
     def value(self) -> tf.Tensor:
         return self.tensors[0] if self.like is None else self.like
+
+    @property
+    def unsized(self) -> bool:
+        return self.uneven and self.size is None
+
+    def padded(self, tensor: tf.Tensor) -> tf.Tensor:
+        if self.size is None:
+            return tensor
+        room = tf.stack([[0] * len(self.size), self.size - tf.shape(tensor)], axis=1)
+        return tf.ensure_shape(tf.pad(tensor, room), self.size)
 
 
 def hooks_for(objective: Objective, request: Request, feed: Feed) -> Hooks:
@@ -43,13 +56,23 @@ def find_sites(
 ) -> dict[Place, Site]:
     sites = {}
     for layer in request.layers:
-        found = _layer_sites(run, layer, request.pre_activation, list(values.values()))
+        if layer in run.taps:
+            found = _cell_sites(run, layer, request.values, list(values.values()))
+        else:
+            found = _layer_sites(run, layer, request.pre_activation, list(values.values()))
         sites.update({Place("intermediate", name): site for name, site in found.items()})
     for port, x in zip(objective.structure.inputs, run.feed.x, strict=True):
         found = _input_sites(run, objective.structure, port.name, x) if request.inputs else {}
         sites.update({Place("input", name): site for name, site in found.items()})
     for place, site in sites.items():
-        if site.tensors and (reason := why_shape_varies(run, site.value)):
+        if not site.tensors or site.value.shape.is_fully_defined():
+            continue
+        if run.feed.lengths or any(x.dtype == tf.string for x in run.feed.x):
+            note = "; ".join(filter(None, [site.note, "padded with zeros to the longest row"]))
+            sites[place] = replace(
+                site, note=note, uneven=True, size=dict(request.sizes).get(place)
+            )
+        elif reason := why_shape_varies(run, site.value):
             sites[place] = Site([], reason=reason)
     return sites
 
@@ -66,24 +89,35 @@ def _layer_sites(run: Forward, layer: str, pre: bool, values: list[tf.Tensor]) -
         for output in call.outputs:
             if not is_float(output):
                 sites.append(Site([], reason="its output is not a floating-point tensor"))
-            elif _is_bypassed(run, output, values):
+            elif (logits := _logits_read(run, output, values)) is not None:
                 note = "taken at the logits, before the final softmax or sigmoid"
-                sites.append(Site([dialect.logits_of(output)], note=note))
+                sites.append(Site([logits], note=note))
             else:
                 note = "taken at the output: the layer has no activation of its own" if pre else ""
                 sites.append(Site([output], note=note))
     return numbered(layer, sites or [Site([], reason="the model never calls it")])
 
 
-def _is_bypassed(run: Forward, output: tf.Tensor, values: list[tf.Tensor]) -> bool:
-    """Whether the objective reads this final activation's logits rather than its output."""
-    logits = dialect.logits_of(output)
-    if logits is None:
-        return False
+def _cell_sites(run: Forward, cell: str, states: bool, values: list[tf.Tensor]) -> dict[str, Site]:
+    sites = [
+        Site([tap.nudge], tf.gradients(values, tap.mirror)[0] if states else None)
+        for tap in run.taps[cell]
+    ]
+    reason = "its layer is never called, or runs inside a loop or a saved graph"
+    return numbered(cell, sites or [Site([], reason=reason)])
+
+
+def _logits_read(run: Forward, output: tf.Tensor, values: list[tf.Tensor]) -> tf.Tensor | None:
+    """A final activation's logits, if the objective reads those rather than its output."""
+    if not (found := ending(output)):
+        return None
     activation = graphs.origin(output)
-    if not any(is_float(final) and graphs.origin(final) is activation for final in run.outputs):
-        return False
-    return logits.op in graphs.upstream(values, without=[activation.op])
+    final = any(is_float(end) and graphs.origin(end) is activation for end in run.outputs)
+    read = graphs.upstream(values, without=[activation.op])
+    if not final and activation.op in graphs.upstream(values):
+        return None
+    candidates = (dialect.logits_of(output), found.logits)
+    return next((x for x in candidates if x is not None and x.op in read), None)
 
 
 def _input_sites(run: Forward, structure: Structure, name: str, x: tf.Tensor) -> dict[str, Site]:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from gradscope import device
 from gradscope.engine import graphs, recurrent
+from gradscope.engine.endings import ending
 from gradscope.engine.graphs import Traced
 from gradscope.engine.vectorize import rowwise
 from gradscope.models import dialect, ports
@@ -39,7 +40,9 @@ _WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
 class Structure:
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.hooks = Hooks(loop=recurrent.run, tokenise=_tokenise)  # for every pass over one row
+        # For every pass over one row. A step's own tape cannot follow our recurrent loops.
+        loop = None if network.settings.of == "step" else recurrent.run
+        self.hooks = Hooks(loop=loop, tokenise=_tokenise)
         declared = ports.declared_inputs(network.model)
         if declared is None:
             arrays = ports.flatten_example(network.example)
@@ -48,23 +51,30 @@ class Structure:
         else:
             inputs, shapes = list(declared), [np.shape(array)[1:] for array in network.example]
 
-        with explained(f"the model cannot run on rows of shape {', '.join(map(str, shapes))}"):
+        what = "the model's train_step" if loop is None else "the model"
+        with explained(f"{what} cannot run on rows of shape {', '.join(map(str, shapes))}"):
             try:
                 self.run = self._trace(inputs, shapes)
-            except (TypeError, ValueError):
-                if declared or not any(tf.as_dtype(port.dtype).is_integer for port in inputs):
+            except (TypeError, ValueError, AttributeError):
+                if declared and ports.takes_composites(network.model):
+                    self.hooks = replace(self.hooks, composites=True)
+                elif not declared and any(tf.as_dtype(port.dtype).is_integer for port in inputs):
+                    inputs = [_as_float(port, network) for port in inputs]  # integer pixels
+                else:
                     raise
-                inputs = [_as_float(port, network) for port in inputs]  # integer pixels
                 self.run = self._trace(inputs, shapes)
 
         run = self.run
         network.names.called = list(run.calls)
-        self.output_names = ports.output_names(network.model, run.nested)
+        self.output_names = (
+            _label_names(network) if run.step else ports.output_names(network.model, run.nested)
+        )
         from_data = graphs.downstream(run.feed.x)
         self.constant_terms = {n for n, t in enumerate(run.terms) if t.op not in from_data}
         self.hooks = replace(self.hooks, constant_terms=self.constant_terms)
         # A recurrent layer draws its dropout masks even in inference, where it does not use them.
-        results = [value for value in [*run.outputs, *run.terms] if isinstance(value, tf.Tensor)]
+        ends = [descent.loss for descent in run.step.descents] if run.step else run.outputs
+        results = [value for value in [*ends, *run.terms] if isinstance(value, tf.Tensor)]
         self.seeded = run.feed.index.op in graphs.upstream(results)
         self._stand_ins: dict[str, dict[str, tuple[str, int]]] = {}
         self.op_types = {node.op for node in graphs.nodes(run.graph)}
@@ -76,10 +86,13 @@ class Structure:
         def call(feed: Feed) -> list[tf.Tensor]:
             with forward(self.network, feed, self.hooks) as run:
                 runs.append(run)
+                self.endings = list(map(ending, run.outputs))
             return list(filter(is_float, run.outputs))
 
         x = tuple(tf.zeros((0, *s), port.dtype) for port, s in zip(inputs, shapes, strict=True))
-        self.traced = Traced(call, Feed(tf.zeros(0, tf.int64), x), rows=1)
+        labels = self.network.settings.labels if self.network.settings.of == "step" else []
+        y = tuple(map(tf.constant, labels.values() if isinstance(labels, dict) else labels))
+        self.traced = Traced(call, Feed(tf.zeros(0, tf.int64), x, y), rows=1)
         return runs[-1]
 
     def _described(self, port: Input, x: tf.Tensor) -> Input:
@@ -116,13 +129,6 @@ class Structure:
             and call.input.op in reached
             and call.outputs[0].shape.rank == call.input.shape.rank + 1  # not a tied output layer
         ]
-
-    def activation(self, position: int) -> Literal["softmax", "sigmoid"] | None:
-        """The final activation of an output, where Keras would see through it to the logits."""
-        output = self.run.outputs[position]
-        if dialect.logits_of(output) is None:
-            return None
-        return "sigmoid" if graphs.origin(output).op.type == "Sigmoid" else "softmax"
 
     @property
     def has_own_terms(self) -> bool:
@@ -176,6 +182,12 @@ def numbered(name: str, items: list[Item]) -> dict[str, Item]:
     if len(items) == 1:
         return {name: items[0]}
     return {f"{name}:{number}": item for number, item in enumerate(items)}
+
+
+def _label_names(network: Network) -> list[str]:
+    if isinstance(labels := network.settings.labels, dict):
+        return list(labels)
+    return list(numbered("labels", labels)) or ["labels"]
 
 
 def _dtype(array: np.ndarray, network: Network) -> str:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
-from gradscope.engine.graphs import Traced, handle_of
+from gradscope.engine.backward import backward
+from gradscope.engine.graphs import Traced
 from gradscope.engine.objectives import Objective
-from gradscope.models.forward import Feed, Hooks, forward
-from gradscope.models.network import Network
+from gradscope.models.forward import Feed, Forward, Hooks, forward
+from gradscope.models.step import Descent
 
 
 @dataclass(frozen=True)
@@ -25,41 +26,46 @@ def trace_penalty(objective: Objective, weights: Sequence[str], like: Feed) -> T
         hooks = replace(objective.structure.hooks, with_penalty=True)
         with forward(objective.network, feed, hooks) as run:
             value = objective.as_one_batch(run)
-        # A model's own compute_loss may scale the penalty, or leave it out.
-        scales = tf.gradients(value, run.penalties) if run.penalties else []
-        pairs = zip(run.penalties, scales, strict=True)
-        terms = [p * tf.stop_gradient(scale) for p, scale in pairs if scale is not None]
-        return _differentiated(objective.network, terms, weights, Whole())
+        whole = Whole()
+        for descent in objective.descents(run, value, weights) if run.penalties else ():
+            # A model's own compute_loss may scale the penalty, or leave it out.
+            pairs = zip(run.penalties, tf.gradients(descent.loss, run.penalties), strict=True)
+            if terms := [p * tf.stop_gradient(scale) for p, scale in pairs if scale is not None]:
+                _differentiate(run, Descent(tf.add_n(terms), descent.weights), whole)
+        return whole
 
     return Traced(trace, like, rows=1)
 
 
 def trace_batch(
-    objective: Objective, weights: Sequence[str], like: Feed, with_penalty: bool
+    objective: Objective, weights: Sequence[str], like: Feed, with_penalty: bool, statistics: bool
 ) -> Traced[Feed, Whole]:
     """The loss and its gradients, as a training step would compute them."""
     hooks = Hooks(
         constant_terms=objective.structure.constant_terms,
+        composites=objective.structure.hooks.composites,
         with_penalty=with_penalty,
-        batch_statistics=objective.network.settings.training,
+        batch_statistics=statistics and objective.network.settings.training,
     )
 
     def trace(feed: Feed) -> Whole:
         with forward(objective.network, feed, hooks) as run:
             value = objective.as_one_batch(run)
-        return _differentiated(objective.network, [value], weights, Whole(value))
+        whole = Whole(value)
+        for descent in objective.descents(run, value, weights):
+            _differentiate(run, descent, whole)
+        return replace(
+            whole, gradients={n: whole.gradients[n] for n in weights if n in whole.gradients}
+        )
 
     return Traced(trace, like, rows=like.index.shape[0])
 
 
-def _differentiated(
-    network: Network, values: list[tf.Tensor], weights: Sequence[str], whole: Whole
-) -> Whole:
-    handles = [handle_of(network.names.weights[name].variable) for name in weights]
-    gradients = tf.gradients(values, handles) if values and handles else []
-    for name, gradient in zip(weights, gradients, strict=False):
+def _differentiate(run: Forward, descent: Descent, whole: Whole) -> None:
+    variables = [run.network.names.weights[name].variable for name in descent.weights]
+    gradients = backward(run, descent.loss, variables, descent.tape)
+    for name, gradient in zip(descent.weights, gradients, strict=True):
         if isinstance(gradient, tf.IndexedSlices):
             whole.indices[name] = gradient.indices
         if gradient is not None:
-            whole.gradients[name] = tf.cast(tf.convert_to_tensor(gradient), network.dtype)
-    return whole
+            whole.gradients[name] = tf.cast(tf.convert_to_tensor(gradient), run.network.dtype)

@@ -2,6 +2,7 @@
 
 import importlib
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -71,7 +72,29 @@ def has_regularizers(layers: list[Any]) -> bool:
 
 
 def tf_variable(weight: Any) -> tf.Variable:
-    return weight if isinstance(weight, tf.Variable) else weight._value
+    variable = weight if isinstance(weight, tf.Variable) else weight._value
+    return getattr(variable, "_primary", variable)  # one copy, under a distribution strategy
+
+
+def optimizer_classes(library: ModuleType) -> set[type]:
+    roots = [library.optimizers.Optimizer]
+    roots += [library.optimizers.legacy.Optimizer] if library.__name__ == "tf_keras" else []
+    found = [kind for root in roots for kind in root.__mro__ if "ptimizer" in kind.__name__]
+    for kind in found:
+        found += kind.__subclasses__()
+    return set(found)
+
+
+def steps_per_execution(model: Any) -> int:
+    steps = getattr(model, "steps_per_execution", None) or 1
+    return int(steps) if isinstance(steps, int | tf.Variable) else 1
+
+
+def batches_trained(optimizer: Any) -> int:
+    """With gradient accumulation, `iterations` counts only the updates."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    count = getattr(optimizer, "_iterations", None)
+    return int(getattr(optimizer, "iterations", 0) if count is None else count.numpy())
 
 
 def is_float(value: object) -> bool:

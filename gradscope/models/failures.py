@@ -1,12 +1,19 @@
 """Turning what goes wrong inside a model into a few plain lines."""
 
 import re
+import sysconfig
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import tensorflow as tf
 
 from gradscope.errors import GradscopeError
+
+_PACKAGE = str(Path(__file__).parents[1])
+# Keras's check of a layer's input, and a lookup or a label out of range.
+_MISMATCH = re.compile(r"incompatible with the layer|is not in \[0, |outside the valid range")
 
 
 class OutOfMemory(GradscopeError):
@@ -18,6 +25,14 @@ class OutOfMemory(GradscopeError):
         )
 
 
+class ModelFailed(GradscopeError):
+    """`seen` is the message without any advice."""
+
+    def __init__(self, what: str, error: Exception | None = None) -> None:
+        self.seen = what if error is None else f"{what}: {cause(error)}"
+        super().__init__(self.seen if error is None else f"{self.seen}\n{_advice(error)}")
+
+
 @contextmanager
 def explained(what: str, unless: type[Exception] = GradscopeError) -> Iterator[None]:
     try:
@@ -27,7 +42,7 @@ def explained(what: str, unless: type[Exception] = GradscopeError) -> Iterator[N
     except (tf.errors.ResourceExhaustedError, MemoryError) as error:
         raise OutOfMemory() from error
     except Exception as error:
-        raise GradscopeError(f"{what}: {cause(error)}\n{_advice(error)}") from error
+        raise ModelFailed(what, error) from error
 
 
 def cause(error: Exception) -> str:
@@ -46,6 +61,21 @@ def _advice(error: Exception) -> str:
             "The model must run as a graph, as in `fit` without run_eagerly: replace .numpy() and "
             "Python tests on tensors with TensorFlow operations."
         )
-    return (
-        "Check that this is the data the model was trained on. Choose other arrays with --x, --y."
-    )
+    if _MISMATCH.search(str(error)):
+        return (
+            "Check that this is the data the model was trained on. "
+            "Choose other arrays with --x, --y."
+        )
+    return _place(error) or "GRADSCOPE_DEBUG=1 shows where it was raised."
+
+
+def _place(error: Exception) -> str | None:
+    """The last line of the user's own code that it passed through."""
+    libraries = (sysconfig.get_path("stdlib"), str(Path(tf.__file__).parents[1]), _PACKAGE, "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        f
+        for f in frames
+        if not f.filename.startswith(libraries) and "__autograph" not in f.filename
+    ]
+    return f"It was raised under {own[-1].filename}, line {own[-1].lineno}." if own else None

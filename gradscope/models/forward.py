@@ -2,19 +2,21 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import keras
 import tensorflow as tf
 
-from gradscope.models import dialect, ports
+from gradscope.models import dialect, losses, ports
 from gradscope.models.isolation import isolate, loop_counters
 from gradscope.models.network import Network
 from gradscope.models.recurrence import Loop, replace_loop
 from gradscope.models.shadow import Shadows
+from gradscope.models.states import Tap, tap_states
+from gradscope.models.step import Taped, run_step
 
 Function = Callable[..., tf.Tensor]
 
@@ -29,6 +31,7 @@ class Feed:
     sample_weight: tuple[tf.Tensor | None, ...] = ()
     embedded: dict[str, tf.Tensor] = field(default_factory=dict)  # in place of looking ids up
     classes: tf.Tensor | None = None  # in place of those that a class score would choose
+    lengths: tuple[tf.Tensor | None, ...] = ()  # as in a Batch
 
     def __len__(self) -> int:
         return int(self.index.shape[0])
@@ -66,6 +69,7 @@ class Hooks:
     constant_terms: Collection[int] = ()
     with_penalty: bool = False
     batch_statistics: bool = False
+    composites: bool = False  # give sparse and ragged inputs as such, where dense ones fail
     # What runs the built-in recurrent layers' loops, and calls the tokenisers, if not Keras.
     loop: Loop | None = None
     tokenise: Callable[[Function, tf.Tensor], tf.Tensor] | None = None
@@ -75,9 +79,17 @@ class Forward:
     """What one pass recorded. It also answers the layers, as an isolation Listener."""
 
     def __init__(self, network: Network, feed: Feed, hooks: Hooks) -> None:
-        self.network, self.feed, self.hooks = network, feed, hooks
+        x, y, weights = _unpadded(feed)
+        self.network, self.hooks = network, hooks
+        self.feed = replace(feed, y=y, sample_weight=weights)
         self.graph = tf.compat.v1.get_default_graph()
-        self.inputs = ports.pack_inputs(network.model, network.example, feed.x)
+        self.inputs = ports.pack_inputs(
+            network.model,
+            network.example,
+            ports.as_composites(network.model, x) if hooks.composites else x,
+        )
+        self.step: Taped | None = None
+        self.taps: dict[str, list[Tap]] = defaultdict(list)  # by cell
         self.nested: object = None  # the outputs, as the model returns them
         self.outputs: list[tf.Tensor] = []
         self.calls: dict[str, list[Call]] = defaultdict(list)
@@ -119,6 +131,27 @@ class Forward:
         """The order of the operations. Read it only once the layers have been called."""
         return {op: position for position, op in enumerate(self.graph.get_operations())}
 
+    @cached_property
+    def computes_in_half(self) -> bool:
+        return any(layer.compute_dtype == "float16" for layer in self.network.names.everything)
+
+    def as_given_to_fit(self) -> object:
+        """x, the labels and the sample weights, as `fit` hands them to `train_step`."""
+        keys = self.network.settings.labels
+
+        def packed(flat: Sequence[tf.Tensor | None]) -> object:
+            given = [
+                tf.cast(t, self.network.dtype) if t.dtype.is_floating else t
+                for t in flat
+                if t is not None
+            ]
+            if given and isinstance(keys, dict):
+                return dict(zip(keys, given, strict=True))
+            return tuple(given) if given[1:] else given[0] if given else None
+
+        pack = dialect.keras_of(self.network.model).utils.pack_x_y_sample_weight
+        return pack(self.inputs, packed(self.feed.y), packed(self.feed.sample_weight))
+
     def layer_of(self, op: tf.Operation) -> str | None:
         """The innermost layer that made this operation."""
         around = [
@@ -144,6 +177,8 @@ class Forward:
             self._open.pop()
         replacement = self.hooks.replaced.get((name, len(self.calls[name])))
         if replacement is not None:
+            if None in tuple(result.shape) and replacement.shape.rank == result.shape.rank:
+                replacement = tf.slice(replacement, [0] * result.shape.rank, tf.shape(result))
             result = tf.cast(tf.reshape(replacement, tf.shape(result)), result.dtype)
         tree = dialect.tree_of(layer)
         if name in self.hooks.watched:
@@ -173,7 +208,9 @@ def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
     with Shadows() as shadows:
         shadows.wrap_call(network.model, lambda call, *args, **kwargs: call(*args, **kwargs))
         for name, layer in network.names.layers.items():
-            if hooks.loop:
+            if f"{name}.cell" in hooks.watched:
+                tap_states(shadows, layer, run.taps[f"{name}.cell"])
+            elif hooks.loop:
                 replace_loop(shadows, layer, hooks.loop)
             if hooks.tokenise and dialect.plain_type(layer) == "TextVectorization":
                 shadows.wrap_call(layer, hooks.tokenise)
@@ -183,9 +220,32 @@ def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
         # In inference, BatchNormalization is left as the model calls it, even with training=True.
         moving = network.settings.training and not hooks.batch_statistics
         isolate(shadows, network.names.everything, run, moving_statistics=moving)
-        run.nested = network.model(run.inputs, training=network.settings.training)
-        run.outputs = dialect.tree_of(network.model).flatten(run.nested)
+        model, settings = network.model, network.settings
+        if settings.of == "step":
+            find = partial(losses.output_losses, model, settings=settings, dtype=network.dtype)
+            losses.compile_with(shadows, model, find)
+            run.step = run_step(model, network.names, run.as_given_to_fit(), run.seed)
+            run.outputs = [None] * max(1, len(settings.labels))  # a place for each of the labels
+        else:
+            run.nested = model(run.inputs, training=settings.training and takes_training(model))
+            run.outputs = dialect.tree_of(model).flatten(run.nested)
         yield run
+
+
+def takes_training(model: keras.Model) -> bool:
+    """Keras 3's `fit` calls a model in inference mode unless its `call` names `training`."""
+    return bool(getattr(model, "_call_has_training_arg", True))
+
+
+def _unpadded(feed: Feed) -> tuple[tuple[tf.Tensor, ...], ...]:
+    lengths = iter(feed.lengths)
+
+    def cut(rows: tf.Tensor) -> tf.Tensor:
+        if (length := next(lengths, None)) is None or rows is None:
+            return rows
+        return rows[:, : length[0]] if len(feed) == 1 else tf.RaggedTensor.from_tensor(rows, length)
+
+    return tuple(tuple(map(cut, role)) for role in (feed.x, feed.y, feed.sample_weight))
 
 
 def _watched(value: tf.Tensor) -> tf.Tensor:

@@ -75,7 +75,19 @@ def _isolate_keras3_globals(shadows: Shadows, listener: Listener) -> None:
     import keras
     from keras.src.backend.common import global_state
 
-    shadows.enter_context(keras.StatelessScope(collect_losses=True, initialize_variables=False))
+    scope = keras.StatelessScope(collect_losses=True, initialize_variables=False)
+    update = scope.add_update
+
+    def assign(change: tuple[keras.Variable, tf.Tensor]) -> None:
+        """Training differentiates a weight at its new value, not through what computed that."""
+        variable, value = change
+        if variable.trainable and dialect.is_float(value):
+            old = tf.convert_to_tensor(dialect.tf_variable(variable))
+            value = tf.stop_gradient(value) + (old - tf.stop_gradient(old))
+        update((variable, value))
+
+    scope.add_update = assign
+    shadows.enter_context(scope)
     name = "global_seed_generator"
     shadows.callback(
         global_state.set_global_attribute, name, global_state.get_global_attribute(name)

@@ -2,16 +2,19 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from gradscope.errors import GradscopeError, nearest
-from gradscope.models import dialect
-from gradscope.models.shadow import Shadows
-from gradscope.spec import LossKind
+from gradscope.models import dialect, ports
+from gradscope.models.network import Settings
+from gradscope.models.shadow import Shadows, as_in_fit, autograph_on
+from gradscope.spec import CROSSENTROPY, LossKind
 
 _KINDS: dict[str, LossKind] = {
     "sparse_categorical_crossentropy": "sparse",
@@ -79,16 +82,34 @@ class OutputLoss:
 
             labels, output, sample_weight = match_dtype_and_rank(labels, output, sample_weight)
             sample_weight = losses_utils.apply_mask(output, sample_weight, mask)
-        value = tf.cast(tf.reduce_sum(self.function(labels, output, sample_weight)), self.dtype)
+        # Keras 2 converts a loss's Python control flow wherever AutoGraph is on, as it is in fit.
+        with autograph_on() if dialect.is_keras2(self.function) else nullcontext():
+            value = tf.cast(tf.reduce_sum(self.function(labels, output, sample_weight)), self.dtype)
         return value if self.weight is None else value * tf.cast(self.weight, self.dtype)
 
 
+def saved_loss(model: Any) -> object:
+    """What was given to `compile`."""
+    if dialect.is_keras2(model):
+        return getattr(model.compiled_loss, "_user_losses", None)
+    return getattr(getattr(model, "_compile_loss", None), "_user_loss", None)
+
+
+def depends_on_labels(loss: object) -> bool:
+    return any(isinstance(name, str) and name in CROSSENTROPY for name in tf.nest.flatten(loss))
+
+
 def output_losses(
-    model: Any, outputs: Any, override: Any, from_logits: bool | None, dtype: tf.DType
+    model: Any, outputs: Any, settings: Settings, dtype: tf.DType
 ) -> list[OutputLoss | None]:
     """Pair each flat output with its loss, as Keras pairs them. `outputs` gives the structure."""
     keras2 = dialect.is_keras2(model)
     compiled = getattr(model, "compiled_loss" if keras2 else "_compile_loss", None)
+    compiled, override, from_logits = (
+        getattr(compiled, "original", compiled),
+        settings.loss,
+        settings.from_logits,
+    )
     wanted = getattr(compiled, "_user_losses" if keras2 else "_user_loss", None)
     if override is not None:
         wanted = tf.nest.map_structure(lambda loss: _known(model, loss), override)
@@ -96,7 +117,9 @@ def output_losses(
         return [None] * len(dialect.tree_of(model).flatten(outputs))
     weights = getattr(compiled, "_user_loss_weights", None)
     try:
-        pairs = (_pair_keras2 if keras2 else _pair_keras3)(model, outputs, wanted, weights)
+        labels = _labels_like(model, outputs, settings) if depends_on_labels(wanted) else outputs
+        pair = _pair_keras2 if keras2 else partial(_pair_keras3, labels=labels)
+        pairs = pair(model, outputs, wanted, weights)
     except (ValueError, TypeError, KeyError) as error:
         raise GradscopeError(
             f"the loss does not fit the model's outputs: {str(error).strip()}\n"
@@ -131,36 +154,54 @@ def overrides(model: Any, method: str) -> bool:
     return getattr(type(model), method) is not base or method in vars(model)
 
 
-def compute_loss(
-    model: Any, losses: Sequence[OutputLoss | None], own: bool, training: bool, **data: Any
-) -> Any:
-    """Call Keras's `compute_loss`, or the model's `own`, with `losses` as the compiled loss."""
+def compile_with(
+    shadows: Shadows, model: Any, losses_for: Callable[[object], Sequence[OutputLoss | None]]
+) -> None:
+    """Stand in for the compiled loss, which would build itself and update its metrics."""
     tree = dialect.tree_of(model)
 
     def compiled(y: Any, y_pred: Any, sample_weight: Any = None, **extra: Any) -> Any:
-        flat = [tree.flatten(value) for value in (y, y_pred, sample_weight)]
+        losses, flat = losses_for(y_pred), [tree.flatten(v) for v in (y, y_pred, sample_weight)]
         value = total(losses, *(part * len(losses) if len(part) == 1 else part for part in flat))
         terms = [tf.reduce_sum(term) for term in extra.get("regularization_losses") or []]
         return sum(terms, 0 if value is None else value) if terms else value
 
-    compiled.metrics = []  # type: ignore[attr-defined]
+    name = "compiled_loss" if dialect.is_keras2(model) else "_compile_loss"
+    vars(compiled).update(metrics=[], original=getattr(model, name, None))
+    shadows.set(model, **{name: compiled})
+
+
+def compute_loss(
+    model: Any, losses: Sequence[OutputLoss | None], own: bool, training: bool, **data: Any
+) -> Any:
+    """Call Keras's `compute_loss`, or the model's `own`, with `losses` as the compiled loss."""
     with Shadows() as shadows:
-        name = "compiled_loss" if dialect.is_keras2(model) else "_compile_loss"
-        shadows.set(model, **{name: compiled})
+        compile_with(shadows, model, lambda _: losses)
         if not own:
             return dialect.keras_of(model).Model.compute_loss(model, **data)
-        if "training" in inspect.signature(model.compute_loss).parameters:
-            return model.compute_loss(*data.values(), training=training)
-        return model.compute_loss(*data.values())
+        takes_mode = "training" in inspect.signature(model.compute_loss).parameters
+        mode = {"training": training} if takes_mode else {}
+        return as_in_fit(model, model.compute_loss)(*data.values(), **mode)
 
 
-def _pair_keras3(model: Any, outputs: Any, wanted: Any, weights: Any) -> list[tuple[Any, Any]]:
+def _labels_like(model: Any, outputs: object, settings: Settings) -> object:
+    """Keras chooses among its cross-entropies by the labels' shape."""
+    tree, rows = dialect.tree_of(model), settings.labels
+    flat = tree.flatten(outputs)
+    if isinstance(rows, dict):
+        rows = [rows[name] for name in ports.output_names(model, outputs) if name in rows]
+    return tree.pack_sequence_as(outputs, rows if len(rows) == len(flat) else flat)
+
+
+def _pair_keras3(
+    model: Any, outputs: Any, wanted: Any, weights: Any, labels: object
+) -> list[tuple[Any, Any]]:
     from keras import tree
     from keras.src.trainers.compile_utils import CompileLoss
 
     names = getattr(model, "output_names", None)
     private = CompileLoss(wanted, weights, output_names=names)
-    private.build(outputs, outputs)
+    private.build(labels, outputs)
     paths = [path for path, _ in tree.flatten_with_path(outputs)]
     places = {(name,): position for position, name in enumerate(names or [])}
     places |= {path: position for position, path in enumerate(paths)}
@@ -197,7 +238,7 @@ def _adjusted(original: Any, from_logits: bool | None, dtype: tf.DType) -> Any:
 
 def _known(model: Any, loss: Any) -> Any:
     """Resolve a loss's name, refusing one that Keras does not know."""
-    if not isinstance(loss, str):
+    if not isinstance(loss, str) or (loss in CROSSENTROPY and not dialect.is_keras2(model)):
         return loss
     losses = dialect.keras_of(model).losses
     try:

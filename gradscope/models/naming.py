@@ -44,6 +44,7 @@ class Names:
         # Also holds the model, and the recurrent cells, which share their layer's name.
         self.everything: list[Any] = [model]
         self.called: list[str] = []  # layers in the order in which they run, once that is known
+        self.sealed: str | None = getattr(type(model), "sealed", None)  # why no layer can be seen
         self._seen = {id(model)}
         self._owners: dict[int, tuple[str, str]] = {}
         self._visit(model, "", rebuilt=False)
@@ -54,6 +55,10 @@ class Names:
             layer, short = self._owners.get(id(source), ("", f"weight_{index}"))
             name = _unique(_join(layer, short), self.weights)
             self.weights[name] = Weight(name, layer, index, source, id(source) in trainable)
+
+    @property
+    def cells(self) -> list[str]:
+        return [f"{name}.cell" for name, layer in self.layers.items() if dialect.is_a(layer, "RNN")]
 
     def _visit(self, parent: Any, path: str, rebuilt: bool) -> None:
         """`rebuilt`: some constructor above makes these layers anew, so generated names drift."""

@@ -1,6 +1,6 @@
 """The model under study, and the settings that every pass over it shares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import keras
@@ -21,6 +21,8 @@ class Settings:
     training: bool = False
     seed: int = 0
     loss_problem: str | None = None  # why the saved loss could not be loaded
+    # A row of the labels, where the model does not say what it takes.
+    labels: list[np.ndarray] | dict[str, np.ndarray] = field(default_factory=list)
 
 
 class Network:

@@ -57,15 +57,21 @@ def _matching_weights(names: Names, patterns: Patterns, include_frozen: bool) ->
 
 
 def choose_layers(names: Names, patterns: Patterns) -> list[str]:
+    """Recurrent cells are chosen only by a pattern that ends in `.cell`."""
+    if names.sealed:
+        raise GradscopeError(f"{names.sealed}.\nFor those, give the file that model.save() writes.")
     chosen: set[str] = set()
     for pattern in _as_list(patterns):
         found = _matches(pattern, names.layers)
         if pattern == "last" and not found:
             found = [name for name in [_last_layer(names, names.weights.values())] if name]
+        if pattern.endswith((".cell", "/cell")) and not found:  # a Bidirectional has two
+            both = f"{pattern[: -len('.cell')]}.*ward_layer.cell"
+            found = _matches(pattern, names.cells) or _matches(both, names.cells)
         if not found:
-            raise _no_match("layer", pattern, names.layers)
+            raise _no_match("layer", pattern, [*names.layers, *names.cells])
         chosen.update(found)
-    return [name for name in names.layers if name in chosen or not chosen]
+    return [name for name in [*names.layers, *names.cells] if name in chosen] or list(names.layers)
 
 
 def _last_layer(names: Names, weights: Iterable[Weight]) -> str:

@@ -1,6 +1,6 @@
 """A model's inputs and outputs as flat, named lists."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -51,6 +51,23 @@ def pack_inputs(model: Any, example: Any, flat: Sequence[Any]) -> Any:
     if isinstance(example, Mapping):
         return dict(zip(sorted(example), flat, strict=True))
     return list(flat) if len(flat) > 1 else flat[0]
+
+
+def takes_composites(model: Any) -> bool:
+    return any(_composers(model))
+
+
+def as_composites(model: Any, flat: Sequence[tf.Tensor]) -> list[object]:
+    """Dense inputs as the sparse or ragged tensors that the model declares."""
+    pairs = zip(_composers(model), flat, strict=True)
+    return [make(x) if make and isinstance(x, tf.Tensor) else x for make, x in pairs]
+
+
+def _composers(model: Any) -> Iterator[Callable[[tf.Tensor], object] | None]:
+    for port in dialect.tree_of(model).flatten(_input_structure(model)):
+        kinds = {"sparse": tf.sparse.from_dense, "ragged": tf.RaggedTensor.from_tensor}
+        name = type(port).__name__.lower()  # Keras 2 has a class for each
+        yield next((f for kind, f in kinds.items() if getattr(port, kind, 0) or kind in name), None)
 
 
 def output_names(model: Any, outputs: Any) -> list[str]:

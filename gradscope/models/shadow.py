@@ -23,11 +23,17 @@ class Shadows(ExitStack):
                 self.callback(own.pop, name, None)
             own[name] = value
 
+    def set_on_class(self, kind: type, **attributes: object) -> None:
+        """The class must define each itself."""
+        for name, value in attributes.items():
+            self.callback(setattr, kind, name, vars(kind)[name])
+            setattr(kind, name, value)
+
     def wrap_call(self, layer: Any, wrapper: Callable[..., Any]) -> None:
         """Run `wrapper(call, *args, **kwargs)` in place of the layer's `call`."""
         method = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
         original = getattr(layer, method)
-        inner = original if method in vars(layer) else _inlined(layer, original)
+        inner = original if method in vars(layer) else as_in_fit(layer, original)
 
         @tf.autograph.experimental.do_not_convert
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -38,17 +44,17 @@ class Shadows(ExitStack):
         self.set(layer, **{method: call})
 
 
-def _inlined(layer: Any, call: Any) -> Any:
-    """Open a `call` that is a tf.function, whose cached graph would hide the layers inside."""
+def as_in_fit(layer: Any, call: Any) -> Any:
+    """Open a method that is a tf.function, whose cached graph would hide the layers inside."""
     decorated = hasattr(call, "python_function")
     if decorated:
         call = call.python_function
     # These are the two cases in which `fit` converts Python control flow on tensors.
     if decorated or (dialect.is_keras2(layer) and not call.__module__.startswith("tf_keras.")):
-        return tf.__internal__.autograph.tf_convert(call, _autograph_on())
+        return tf.__internal__.autograph.tf_convert(call, autograph_on())
     return call
 
 
-def _autograph_on() -> Any:
+def autograph_on() -> Any:
     current = tf.__internal__.autograph.control_status_ctx()
     return type(current)(type(current.status).ENABLED)

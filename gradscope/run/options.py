@@ -48,14 +48,15 @@ def meaning(options: Options) -> dict[str, object]:
 def unused(options: Options, command: str, live_model: bool, has_data: bool) -> list[str]:
     """A warning for each option that was given, and that this run cannot use."""
     of = options["of"]
+    descends = of in ("loss", "step")
     cases = [
         (command in ("shapes", "track", "history"), "resume workers ray", "this is one short run"),
         (command in ("intermediate", "input"), "include_frozen", "no weight is differentiated"),
         (live_model, "code trust", "the model is a live one"),
         (not has_data, "x y sample_weight split scale encoding slice sample", "there is no data"),
         (options["output"] is None, "force", "no file is written"),
-        (of != "loss", "sample_weight", f"--of {of} has no sample weights"),
-        (of not in ("loss", "class:true"), "y", f"--of {of} needs no labels"),
+        (not descends, "sample_weight class_weight", f"--of {of} has no sample weights"),
+        (not descends and of != "class:true", "y", f"--of {of} needs no labels"),
         (of == "output" or of.startswith("layer:"), "loss from_logits", f"--of {of} has no loss"),
     ]
     reasons = {name: why for applies, names, why in cases if applies for name in names.split()}

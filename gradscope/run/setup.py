@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from gradscope import caveats
 from gradscope.binding import engine_for
+from gradscope.coupling import Coupling, coupling
 from gradscope.data import Batch, Data, open_source, synthetic
 from gradscope.engine.budget import working_bytes
 from gradscope.engine.program import Program
@@ -24,7 +26,7 @@ from gradscope.store import Writer
 from gradscope.version import __version__
 
 _LONG_RUN_BYTES = 8 * 2**30  # of activations: some seconds of work, which repay compiling
-_MADE_UP_ROWS = 32
+_MADE_UP_ROWS, _MEASURED_ROWS, _COUPLED_ROWS = 32, 256, 64
 
 
 class Setup:
@@ -43,6 +45,7 @@ class Setup:
             raise GradscopeError("there is no data. Give a file, or arrays as (x, y).")
         self.given = model, data
         self.options = options
+        self._couplings: list[Coupling | None] = []  # the one, once it is known
         self._source = None if data is None else open_source(data, data_options(options))
         try:
             self.opened = open_model(
@@ -72,6 +75,9 @@ class Setup:
 
     def program(self, request: Request) -> Program:
         self._announce("Tracing")
+        starts = range(1, len(self.data), _MEASURED_ROWS)
+        batches = chain([self.first()], (self.data.read(n, n + _MEASURED_ROWS) for n in starts))
+        request = self.engine.sized(request, map(self.engine.feed, batches))
         program = self.engine.program(request, self.engine.feed(self.first()))
         self._announce("Compiling")
         if len(self.data) * working_bytes(program.plan) > _LONG_RUN_BYTES:
@@ -79,6 +85,14 @@ class Setup:
                 self.engine.feed(self.first(self.options["batch_size"] or program.batch_size))
             )
         return program
+
+    def coupling(self, program: Program) -> Coupling | None:
+        if not self._couplings:
+            by_row = getattr(self.engine.objective, "is_by_row", True)
+            rows = max(8, min(_COUPLED_ROWS, program.batch_size))
+            batch = self.first(3) if by_row else self.data.spread(rows)
+            self._couplings.append(coupling(self.engine, batch))
+        return self._couplings[0]
 
     def _announce(self, stage: str) -> None:
         # A caller's own progress object need not have this method.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.analysis.attribution.moved import REQUEST, Points
+from gradscope.analysis.attribution.moved import Mover, Points
 from gradscope.data import Input
 from gradscope.data.inputs import adapt_input, fitted
 from gradscope.data.log import Log, Place
@@ -17,9 +17,9 @@ from gradscope.errors import GradscopeError, listing
 from gradscope.run.setup import Setup
 
 
-def starting_points(setup: Setup, baseline: Any, like: Points) -> Points:
-    """One row for each point of `like`. An input with no baseline starts from zeros."""
-    engine, first = setup.engine, setup.first()
+def starting_points(setup: Setup, baseline: Any, trial: Mover) -> Points:
+    """One row for each point of the trial's. An input with no baseline starts from zeros."""
+    engine, first, like = setup.engine, setup.first(), trial.points
     sites = {
         port.name: [
             site for site in engine.structure.stand_ins(port.name) or [port.name] if site in like
@@ -33,7 +33,9 @@ def starting_points(setup: Setup, baseline: Any, like: Points) -> Points:
             _as_row(given[port.name], port, row) if port.name in given else row
             for port, row in zip(engine.signature.inputs, first.x, strict=True)
         )
-        results = engine.run(REQUEST, engine.feed(replace(first, x=x)))  # this looks token ids up
+        results = engine.run(
+            trial.request, engine.feed(replace(first, x=x))
+        )  # this looks token ids up
         found = {place.name: np.asarray(point) for place, point in results.values.items()}
         points |= {site: found[site] for name in given for site in sites[name]}
     return points

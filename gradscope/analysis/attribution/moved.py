@@ -20,6 +20,7 @@ class Mover:
     """Moves a batch's inputs. Each row keeps its labels, class, masks and dropout."""
 
     engine: Engine
+    request: Request
     batch: Batch
     points: Points  # the batch's own
     classes: np.ndarray | None
@@ -33,7 +34,7 @@ class Mover:
         )
         if self.classes is not None:
             feed = replace(feed, classes=tf.constant(self.classes[rows]))
-        results = as_arrays(self.engine.run(REQUEST, feed))
+        results = as_arrays(self.engine.run(self.request, feed))
         gradients = {place.label: value for place, value in results.sites.items()}
         return results.loss.astype(np.float64), gradients
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from gradscope.analysis.doctor.anatomy import RELUS, SQUASHES, Anatomy, maker
 from gradscope.analysis.doctor.tallies import Extent
 from gradscope.engine import graphs
+from gradscope.engine.backward import backward
 from gradscope.engine.graphs import Traced
 from gradscope.engine.mapping import Mapped
 from gradscope.engine.program import Program
@@ -88,7 +89,7 @@ class Activations:
                 results["extent", "", "output", name] = _extent(output, axis=None)
 
         wanted = {site: tensor for site, tensor in layers.items() if tensor.op in training}
-        gradients = tf.gradients(value, list(wanted.values())) if wanted else []
+        gradients = backward(run, value, list(wanted.values()))
         found = {site: g for site, g in zip(wanted, gradients, strict=True) if g is not None}
         self.sites = {site: before[site] & found.keys() for site in found}
         followed = set().union(*self.sites.values())

@@ -17,7 +17,7 @@ _PRODUCTS = ("Mul", "MatMul", "BatchMatMul", "Einsum", "Conv", "Depthwise", "Fus
 _WORDING = {
     "dead": (
         "the ReLU units of {} are dead: none is active",
-        "Lower the learning rate, scale the inputs, or use leaky_relu or gelu.",
+        "leaky_relu and gelu keep a slope below zero. Look at the biases and the inputs' scale.",
     ),
     "saturated": (
         "{} is saturated: its inputs lie where the activation is flat",

@@ -4,12 +4,14 @@ import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.analysis.doctor import (
+    batches,
     flow,
     inputs,
     losses,
     missing,
     non_finite,
     outliers,
+    through_time,
     units,
     zero,
 )
@@ -19,6 +21,7 @@ from gradscope.analysis.doctor.finding import SEVERITIES
 from gradscope.analysis.doctor.tallies import Highest, RowSet, histogram
 from gradscope.analysis.samples import keep_samples
 from gradscope.data import Batch, logits_warning, pixel_warning
+from gradscope.data.advice import too_long_for_ctc
 from gradscope.engine.request import Request
 from gradscope.models.patterns import choose_weights
 from gradscope.run.job import Job, Step
@@ -27,7 +30,10 @@ from gradscope.run.setup import Setup
 from gradscope.store import Writer
 
 # Causes come before their symptoms, and findings of one severity keep this order.
-_CHECKS = (non_finite, losses, inputs, missing, units, zero, flow, outliers)
+_OF_MODEL = [losses.check, inputs.check, missing.check, units.check]
+_OF_ROWS = [zero.check, flow.check, through_time.check, outliers.check]
+_CHECKS = [non_finite.in_data, non_finite.check, *_OF_MODEL, *_OF_ROWS]
+_BATCH_CHECKS = [non_finite.in_data, batches.check, *_OF_MODEL]
 _SAMPLES_EACH = 12
 
 
@@ -77,6 +83,10 @@ class Doctor(Job):
             totals["bad data", *key] = RowSet.of(batch.index[bad & ~np.isfinite(sizes)])
             explained |= ~np.isfinite(sizes)
             weighted += [sizes != 0] if key[0] == "sample weights" else []
+        for output, labels in zip(self.engine.signature.outputs, batch.y, strict=True):
+            if labels is not None and output.ctc:
+                long = too_long_for_ctc(labels, output)
+                totals["too long", output.name] = RowSet.of(batch.index[long])
         still = (norms == 0) & bool(self.weights) & ~bad
         unweighted = still & ~np.any(weighted, axis=0) & bool(weighted)
         kinds = {
@@ -89,7 +99,9 @@ class Doctor(Job):
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         evidence = Evidence(self.setup, self.program, self.activations, totals)
-        findings = [finding for family in _CHECKS for finding in family.check(evidence)]
+        coupled = self.setup.coupling(self.program)
+        checks = _BATCH_CHECKS if coupled and coupled.needs_batch else _CHECKS
+        findings = [finding for check in checks for finding in check(evidence)]
         findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
         writer.record("findings", [finding.record() for finding in findings])
         named = (row for finding in findings for row in finding.rows.rows[:_SAMPLES_EACH])

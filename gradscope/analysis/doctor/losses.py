@@ -1,6 +1,7 @@
 """`loss-mismatch`: a last layer and a loss that do not belong together."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from gradscope.analysis.doctor.anatomy import Anatomy, maker
@@ -8,6 +9,7 @@ from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity
 from gradscope.analysis.doctor.tallies import Extent
 from gradscope.data import Output
+from gradscope.models.dialect import logits_of
 
 _PROBABILITIES = ("Softmax", "Sigmoid")
 _ROUNDING = 1e-3
@@ -15,12 +17,22 @@ _SQUEEZED = "Probabilities read as logits can never be confident, so the loss st
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
+    for (group, *key), rows in evidence.totals.items():
+        if group == "too long" and len(rows):
+            message = (
+                "CTC cannot align these rows' labels: each symbol takes a step, and a repeated one "
+                "takes another for a blank. Their loss is huge or infinite, and teaches nothing."
+            )
+            advice = "Drop these rows, or give the output more steps."
+            yield Finding("loss-mismatch", "warning", key, message, advice, rows)
     run = evidence.engine.structure.run
     anatomy = Anatomy(run)
     for spec, output in zip(evidence.engine.signature.outputs, run.outputs, strict=True):
         values = evidence.totals.get(("output", spec.name))
         if evidence.of_loss and spec.loss and values:
             op = maker(output)
+            # Keras finds the logits only behind the very last operation.
+            spec = spec if logits_of(output) is not None else replace(spec, activation=None)
             if found := _structure(anatomy, spec, op) or _pairing(spec, op, values):
                 severity, message, advice = found
                 yield Finding(
@@ -57,7 +69,7 @@ def _pairing(spec: Output, op: Any, values: Extent) -> tuple[Severity, str, str]
         if values.low < -_ROUNDING or values.high > 1 + _ROUNDING:
             span = f"{values.low:.3g} to {values.high:.3g}"
             return "error", f"{message}: its values, {span}, are clipped as probabilities.", advice
-        if op.type in ("BiasAdd", "MatMul", "Relu", "Tanh"):
+        if spec.unbounded:
             return "warning", f"{message}, so nothing keeps it between 0 and 1.", advice
     expected = {"binary": "sigmoid", "sparse": "softmax", "categorical": "softmax"}.get(
         spec.loss or ""

@@ -24,7 +24,11 @@ _OPERATIONS = {
     "Pow": ("a power", "Keep its base above zero when the exponent is fractional."),
 }
 _OVERFLOW = "Values overflow: check the scale of the inputs and weights, and any float16 layers."
-_RESTORE = "Training has already diverged: go back to an earlier checkpoint and examine that."
+_CTC = (
+    "CTC is infinite for a label that needs more steps than the output has: one for each symbol, "
+    "and one more for each repeat. Check the lengths of these rows."
+)
+_RESTORE = "If training made them so, go back to an earlier checkpoint and examine that."
 
 
 class _Start(NamedTuple):
@@ -34,7 +38,7 @@ class _Start(NamedTuple):
     code: str = "non-finite"
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def in_data(evidence: Evidence) -> Iterator[Finding]:
     for (group, *key), rows in evidence.totals.items():
         if group == "bad data" and len(rows):
             role, name = key
@@ -48,6 +52,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 "Drop these rows, or fill in the missing values.",
                 rows,
             )
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
     named = set()
     for start, rows, remark in evidence.by_cause(
         evidence.totals["bad",], partial(_start, evidence)
@@ -74,7 +81,7 @@ def _weights(evidence: Evidence, named: set[str]) -> Iterator[Finding]:
             "error",
             names,
             "It starts in the weight penalty: the regulariser's gradient is NaN or infinite.",
-            "A norm or a square root has no slope at zero: add a small constant inside it.",
+            "If it takes a square root, as a norm does, add a small constant inside.",
         )
 
 
@@ -92,7 +99,7 @@ def _start(evidence: Evidence, case: Case) -> _Start:
     if bad := list(filter(case.is_bad, op.inputs)):  # a later step hid it from the loss
         return _forward(case, case.first_bad(bad[0]))
     place = case.anatomy.place(op)
-    what, advice = _described(op)
+    what, advice = _described(case, op)
     if any(map(case.is_bad, op.outputs)):
         why = "gives NaN or infinity in values that are then discarded, as by `where`"
     elif op.type in _OPERATIONS:
@@ -111,7 +118,7 @@ def _forward(case: Case, op: Any) -> _Start:
             weight, f"It starts in the weights: {weight} holds NaN or infinity.", _RESTORE
         )
     place = case.anatomy.place(op)
-    what, advice = _described(op)
+    what, advice = _described(case, op)
     if op not in case.anatomy.positions:
         message = f"It starts in the loss, where {what} gives NaN or infinity from finite values."
     else:
@@ -119,6 +126,14 @@ def _forward(case: Case, op: Any) -> _Start:
     return _Start(place, message, advice)
 
 
-def _described(op: Any) -> tuple[str, str]:
+def _described(case: Case, op: Any) -> tuple[str, str]:
+    if op.type in _OPERATIONS:
+        return _OPERATIONS[op.type]
+    if "ctc" in op.name.lower():
+        return "CTC", _CTC
     name = "the loop" if op.type.startswith("TensorList") else f"the operation {op.type}"
-    return _OPERATIONS.get(op.type, (name, _OVERFLOW))
+    sizes = [(case.value(x) or 0, x.dtype) for x in op.inputs if x.dtype.is_floating]
+    if any(size > float(dtype.max) ** 0.5 for size, dtype in sizes):
+        return name, _OVERFLOW
+    largest = f"Its inputs are at most {max(size for size, _ in sizes):.3g}. " if sizes else ""
+    return name, f"{largest}Look at what that operation is given for one of these rows."

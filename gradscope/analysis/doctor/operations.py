@@ -4,6 +4,7 @@ It is traced only once a fault has been seen, and run on a few rows.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import tensorflow as tf
 
 from gradscope.analysis.doctor.anatomy import Anatomy
 from gradscope.engine import graphs
+from gradscope.engine.backward import backward
 from gradscope.engine.graphs import Traced
 from gradscope.engine.program import Program
 from gradscope.models.dialect import is_float
 from gradscope.models.failures import explained
-from gradscope.models.forward import Feed, Hooks, forward
+from gradscope.models.forward import Feed, forward
 
 # These hand a gradient on as it is, so another reader of the same tensor is the better suspect.
 _HARMLESS = {"AddV2", "AddN", "Sub", "BiasAdd", "Identity", "Reshape", "ConcatV2", "Mean", "Sum"}
@@ -38,7 +40,7 @@ class OperationTrace:
 
     def _trace(self, feed: Feed) -> tf.Tensor:
         objective, network = self._objective, self._objective.network
-        hooks = Hooks(constant_terms=objective.structure.constant_terms)
+        hooks = replace(objective.structure.hooks, loop=None, tokenise=None)
         with forward(network, feed, hooks) as run:
             self.anatomy = Anatomy(run)
             self.loss = tf.add_n(list(objective.values(run).values()))
@@ -51,7 +53,7 @@ class OperationTrace:
         handles = [self.handles[name] for name in self._weights]
         training = graphs.downstream(handles)
         sources = handles + [t for t in tensors if is_float(t) and t.op in training]
-        gradients = tf.gradients(self.loss, sources) if sources else []
+        gradients = backward(run, self.loss, sources)
         self._graded = [t for t, g in zip(sources, gradients, strict=True) if g is not None]
         measured = self._valued + [g for g in gradients if g is not None]
         return tf.stack([_peak(tensor) for tensor in measured])

@@ -45,7 +45,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 "outlier-examples",
                 "note",
                 ["the data"],
-                f"{message} In a trained model, such rows are hard or mislabelled.",
+                f"{message} In a trained model, such rows are often hard or mislabelled.",
                 "Check their labels. `gradscope rank` lists them beside the predictions.",
                 rows,
             )

@@ -66,7 +66,7 @@ def _dead(evidence: Evidence, gate: Gate, inputs: Extent) -> Finding | None:
         f"{dead.sum()} of {counted(dead.size, 'ReLU unit')} ({dead.mean():.0%}) are never active "
         f"on {counted(evidence.rows, 'row')}, so they pass no gradient."
         f"{which}{remark}",
-        "Look for a large negative bias, unscaled inputs or too high a learning rate. "
+        "The cause is not known: look at the biases, the inputs' scale and the learning rate. "
         "leaky_relu and gelu keep a slope below zero.",
     )
 

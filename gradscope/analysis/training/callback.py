@@ -11,7 +11,8 @@ from gradscope.analysis.training.logbook import Logbook
 from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state
 from gradscope.errors import GradscopeError
-from gradscope.models.dialect import Keras2Callback
+from gradscope.models.dialect import Keras2Callback, batches_trained, steps_per_execution
+from gradscope.models.loading.building import is_whole
 from gradscope.models.patterns import Patterns
 from gradscope.options import (
     OptionsButOutput,
@@ -69,35 +70,50 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         self._probe: Probe | None = None
         self._compiled: Any = None  # what the probe was traced for
         self._step = 0
+        self._first_batch: int | None = None
         self._begin_history()
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._probe and self._probe.setup.opened.model is not self.model:
             self._step = 0
             self._begin_history()
-        # A model loaded from a checkpoint goes on from its optimiser's count.
-        iterations = getattr(self.model.optimizer, "iterations", 0)
-        self._step = max(self._step, int(iterations))
         self._ready = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._epoch_start = epoch, self._step
+        self._epoch, self._counted = epoch, batches_trained(self.model.optimizer)
+        # A model from a checkpoint goes on from its optimiser's count. BackupAndRestore has set
+        # that by now, wherever it stands among the callbacks.
+        self._step = self._step if self._ready else max(self._step, self._counted)
+        self._epoch_start, self._first_batch = self._step, None
         # A model without weights is left for `fit` to build, as that draws random numbers.
-        if not self._ready and self.model.built and self.model.weights:
+        if not self._ready and (self.model.built or is_whole(self.model)) and self.model.weights:
             self._start(epoch)
 
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._first_batch is None:  # a restored epoch may begin in its middle
+            self._first_batch = batch
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        # With steps_per_execution, `batch` moves in strides and may overshoot the epoch's end.
-        done = min(batch + 1, self.params.get("steps") or batch + 1)
-        before, self._step = self._step, self._epoch_start + done
+        before = self._step
+        self._advance(
+            min(batch + 1, self.params.get("steps") or batch + 1) - (self._first_batch or 0)
+        )
         if not self._ready:
             self._start(self._epoch + 1)
         elif self._every != "epoch" and self._step // self._every > before // self._every:
             self._record(self._epoch + 1)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._advance(self._step - self._epoch_start)
         if self._every == "epoch" and self._ready:
             self._record(epoch + 1)
+
+    def _advance(self, done: int) -> None:
+        """With steps_per_execution, Keras's count moves in strides and may miss the epoch's end."""
+        if (stride := steps_per_execution(self.model)) > 1:
+            counted = batches_trained(self.model.optimizer) - self._counted
+            done = counted if counted and abs(counted - done) < stride else done
+        self._step = self._epoch_start + done
 
     def on_train_end(self, logs: Any = None) -> None:
         self._logbook.close_events()

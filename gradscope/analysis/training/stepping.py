@@ -3,14 +3,17 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from gradscope.errors import GradscopeError
 from gradscope.models import dialect, ports
 from gradscope.models.failures import explained
+from gradscope.models.forward import Forward, Hooks
 from gradscope.models.loading.compiling import compile_model
 from gradscope.run.setup import Setup
 
@@ -30,13 +33,24 @@ def own_random_state(seed: int) -> Iterator[None]:
 def training_step(setup: Setup) -> Callable[[], None]:
     """One `train_on_batch` on the whole slice. It changes the setup's model."""
     engine, model, options = setup.engine, setup.opened.model, setup.options
-    if setup.opened.optimizer_problem:
+    if setup.opened.optimizer_problem and not holds_optimizer(model):
         raise GradscopeError(setup.opened.optimizer_problem)
 
     def as_outputs(flat: list[Any]) -> Any:
         if all(value is None for value in flat):
             return None
         return dialect.tree_of(model).pack_sequence_as(engine.structure.run.nested, flat)
+
+    if engine.network.settings.of == "step":
+        if options["loss"] is not None or options["from_logits"] is not None:
+            raise GradscopeError(
+                "--steps trains with the model's own train_step and loss. Leave out --loss."
+            )
+        # Keras 3's train_on_batch would give the step three parts, where fit gives those there are.
+        data = Forward(
+            engine.network, engine.feed(setup.first(len(setup.data))), Hooks()
+        ).as_given_to_fit()
+        return partial(_stepped, partial(tf.function(model.train_step), data), len(setup.data))
 
     if options["loss"] is not None or options["from_logits"] is not None:
         # The steps must descend the loss whose gradient is shown.
@@ -48,15 +62,21 @@ def training_step(setup: Setup) -> Callable[[], None]:
     feed = engine.feed(setup.first(len(setup.data)))
     x = ports.pack_inputs(model, engine.network.example, feed.x)
     y, sample_weight = as_outputs(list(feed.y)), as_outputs(list(feed.sample_weight))
+    return partial(_stepped, partial(model.train_on_batch, x, y, sample_weight), len(setup.data))
 
-    def step() -> None:
-        with explained("the training step failed"):
-            try:
-                model.train_on_batch(x, y, sample_weight)
-            except tf.errors.ResourceExhaustedError as error:
-                raise GradscopeError(
-                    f"out of memory: a step trains on all {len(setup.data):,} rows as one batch.\n"
-                    "Choose fewer with --slice or --sample."
-                ) from error
 
-    return step
+def holds_optimizer(model: keras.Model) -> bool:
+    """A model with its own step may keep optimisers under other names."""
+    kinds = tuple(dialect.optimizer_classes(dialect.keras_of(model)))
+    return any(isinstance(v, kinds) for name, v in vars(model).items() if name != "optimizer")
+
+
+def _stepped(step: Callable[[], object], rows: int) -> None:
+    with explained("the training step failed"):
+        try:
+            step()
+        except tf.errors.ResourceExhaustedError as error:
+            raise GradscopeError(
+                f"out of memory: a step trains on all {rows:,} rows as one batch.\n"
+                "Choose fewer with --slice or --sample."
+            ) from error

@@ -89,7 +89,7 @@ def _check_choice(steps: Any, checkpoints: Any, of: str) -> None:
         raise GradscopeError("give either --steps K or --checkpoints GLOB.")
     if steps is not None and not (isinstance(steps, numbers.Integral) and int(steps) >= 0):
         raise GradscopeError(f"--steps must be a whole number from 0 up, not {steps!r}.")
-    if steps and of != "loss":
+    if steps and of not in ("loss", "step"):
         raise GradscopeError("--steps follows the loss. Leave out --of, or use --checkpoints.")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.errors import GradscopeError
-from gradscope.models.loading.libraries import fresh_names
+from gradscope.models.loading.libraries import fresh_names, library_of
 from gradscope.models.loading.problems import explained
 from gradscope.models.loading.user_code import Code
 from gradscope.models.runtime import import_tensorflow
@@ -26,16 +26,33 @@ def has_graph(model: Any) -> bool:
     return bool(model.built and getattr(model, "inputs", None))
 
 
+def is_whole(model: Any) -> bool:
+    """Whether a model that cannot be called, having only a `train_step`, has all its weights."""
+    parts = model._flatten_layers(include_self=False, recursive=False)
+    return not _has_call(model) and all(part.built for part in parts)
+
+
+def _has_call(model: Any) -> bool:
+    return type(model).call is not library_of(model).Model.call
+
+
 def build(create: Callable[[], Any], example: Any, library: Any, code: Code | None) -> Any:
     """Create a model and call it. Integers go in as they are and, failing that, as floats."""
     tf = import_tensorflow()
     running = code.running if code else explained
 
     def attempt(convert: Callable[[Any], Any]) -> Any:
-        fix = "Check that the data is what the model takes."
+        shapes = ", ".join(str(np.shape(array)[1:]) for array in tf.nest.flatten(example))
+        fix = f"It was given rows of shape {shapes}."
         with fresh_names(library), running("the model failed on the data", fix):
             model = create()
-            model(tf.nest.map_structure(convert, example), training=False)
+            x = tf.nest.map_structure(convert, example)
+            if _has_call(model):
+                model(x, training=False)
+            else:
+                from gradscope.models.step import build_by_step
+
+                build_by_step(model, x)
         for layer in model._flatten_layers(include_self=False):
             if getattr(layer, "stateful", False) and hasattr(layer, "cell"):
                 layer.reset_states()

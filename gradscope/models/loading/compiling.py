@@ -14,6 +14,7 @@ from gradscope.models.loading.reviving import Reviver
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.unset import all_set
 from gradscope.models.runtime import import_tensorflow
+from gradscope.spec import CROSSENTROPY
 
 NO_OPTIMIZER = "the model has no optimiser.\nCompile it with one before saving it."
 
@@ -48,7 +49,7 @@ def _revive(reviver: Reviver, node: Any) -> Any:
     if isinstance(node, str):
         # Only the older formats store a custom function as its bare name.
         custom = library.saving.get_registered_object(node) if reviver.is_legacy else None
-        if not custom and not callable(library.losses.get(node)):
+        if not custom and node not in CROSSENTROPY and not callable(library.losses.get(node)):
             raise undefined(node)
         return custom() if isinstance(custom, type) else custom or node
     if not isinstance(node, dict):
@@ -92,7 +93,7 @@ def compile_model(model: Any, loss: dict[str, Any], optimizer: Any) -> None:
 def restore_optimizer(model: Any, saved: Saved) -> bool:
     """Give the model's optimiser its saved state. False if the file holds none."""
     failure = f"the optimiser's state in {saved.path} does not fit the model"
-    fix = "This happens when layers are frozen or unfrozen between training and saving."
+    fix = "One cause is freezing or unfreezing layers between training and saving."
     with explained(failure, fix):
         if saved.checkpoint:
             return _restore_from_checkpoint(model, saved)

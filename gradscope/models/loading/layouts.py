@@ -36,6 +36,7 @@ class Layout(enum.Enum):
     FOLDER = enum.auto()  # .keras saved with zipped=False
     HDF5 = enum.auto()  # .h5
     SAVED_MODEL = enum.auto()
+    EXPORT = enum.auto()  # model.export()
     WEIGHTS = enum.auto()  # .weights.h5
     SHARDS = enum.auto()  # .weights.json
     HDF5_WEIGHTS = enum.auto()  # Keras 2's save_weights("x.h5")
@@ -44,7 +45,7 @@ class Layout(enum.Enum):
     @property
     def whole(self) -> bool:
         """Whether the architecture is saved with the weights."""
-        return self in (Layout.ARCHIVE, Layout.FOLDER, Layout.HDF5, Layout.SAVED_MODEL)
+        return self.value <= Layout.EXPORT.value
 
 
 def identify(source: str | os.PathLike[str]) -> tuple[Path, Layout]:
@@ -70,7 +71,7 @@ def identify(source: str | os.PathLike[str]) -> tuple[Path, Layout]:
 def _foreign(path: Path, what: str) -> GradscopeError:
     return GradscopeError(
         f"{path} is not a Keras model: it is {what}.\n"
-        "Give what model.save() wrote: a .keras or .h5 file, or a Keras 2 SavedModel folder."
+        "Give what model.save() wrote: a .keras or .h5 file, or a SavedModel folder."
     )
 
 
@@ -81,7 +82,7 @@ def _identify_folder(path: Path) -> tuple[Path, Layout]:
             b"_tf_keras_" in (path / "saved_model.pb").read_bytes()
         ):
             return path, Layout.SAVED_MODEL
-        raise _foreign(path, "a SavedModel exported for serving, which keeps no layers or loss")
+        return path, Layout.EXPORT
     if (path / CONFIG).is_file() and (path / WEIGHTS).is_file():
         return path, Layout.FOLDER
     if (path / "checkpoint").is_file():

@@ -14,6 +14,7 @@ from gradscope.models.loading import compiling
 from gradscope.models.loading.building import (
     build,
     has_graph,
+    is_whole,
     lost_arguments,
     needs_data,
     zeros_like_input,
@@ -29,7 +30,7 @@ from gradscope.models.loading.libraries import (
 )
 from gradscope.models.loading.reviving import Reviver
 from gradscope.models.loading.saved import Saved, read_saved
-from gradscope.models.loading.trust import check_config
+from gradscope.models.loading.trust import check_config, check_graph
 from gradscope.models.loading.user_code import Code, parse_code
 from gradscope.models.loading.versions import masking_as_saved, refuse_keras1
 from gradscope.models.loading.weights import load_weights
@@ -76,6 +77,8 @@ def open_model(
             f"{saved.path} holds weights, but not the model that they belong to.\n"
             "Name its class, or a function that returns it: --code FILE.py:Name"
         )
+    if not name and saved.layout is Layout.EXPORT:
+        return _open_export(saved, trust)
     if not name:
         refuse_keras1(saved)
     if not name and not trust:
@@ -83,6 +86,16 @@ def open_model(
     loader = _Loader(saved, code_path, name, trust, optimizer)
     loader.in_either_keras(loader.start)
     return loader.opened
+
+
+def _open_export(saved: Saved, trust: bool) -> Opened:
+    import_tensorflow()
+    from gradscope.models.loading.exported import Exported
+
+    if not trust:
+        check_graph(saved.path)
+    note = "An exported model runs as it was served, and keeps no layers, loss or training mode."
+    return Opened(Exported(saved.path), tuple(saved.files), [note], None, compiling.NO_OPTIMIZER)
 
 
 def _open_live(model: Any, optimizer: bool) -> Opened:
@@ -103,7 +116,7 @@ def _open_live(model: Any, optimizer: bool) -> Opened:
         build(lambda: model, example, library, None)
         opened.notes.append("The model was not built yet, so its weights are freshly initialised.")
 
-    if not has_graph(model) and not (model.built and model.weights):
+    if not has_graph(model) and not (model.built and model.weights) and not is_whole(model):
         opened._pending = call
     return opened
 
@@ -199,7 +212,7 @@ class _Loader:
         model = self.opened.model
         if example is None:
             example = zeros_like_input(self.saved.config)
-        if example is not None:
+        if example is not None and not is_whole(model):
             model = build(self._create, example, self.reviver.library, self.reviver.code)
         elif not all(layer.built for layer in model._flatten_layers(include_self=False)):
             raise needs_data()
@@ -221,11 +234,13 @@ class _Loader:
 
     def _load(self, model: Any) -> None:
         load_weights(model, self.saved)
-        if not self.name and (lost := lost_arguments(model)):
-            self.opened.notes.append(
-                f"{type(model).__name__} has no get_config, so {listing(lost)} kept the default. "
-                "If training used others, name a function that returns it: --code FILE.py:Name."
-            )
+        for part in [] if self.name else model._flatten_layers():
+            if library_of(part) and (lost := lost_arguments(part)):
+                self.opened.notes.append(
+                    f"{type(part).__name__} has no get_config, so {listing(lost)} kept the default."
+                    " If training used others, name a function that returns the model: "
+                    "--code FILE.py:Name."
+                )
         self._compile(model)
 
     def _compile(self, model: Any) -> None:

@@ -18,7 +18,7 @@ from gradscope.models.loading.libraries import archive_format, is_keras2, privat
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.problems import explained
 from gradscope.models.loading.saved import Saved
-from gradscope.models.loading.user_code import Code
+from gradscope.models.loading.user_code import Code, take_base_arguments
 from gradscope.models.loading.versions import check_builtins, upgrade_advice
 from gradscope.models.runtime import import_tensorflow
 
@@ -103,6 +103,8 @@ class Reviver:
         # A helper that happens to be called `softmax` must not replace the built-in activation.
         reserved = () if self.is_legacy else dir(self.library.activations)
         custom = {name: value for name, value in defined.items() if name not in reserved}
+        for kind in defined.values():
+            take_base_arguments(kind, self.library)
         for node in config_nodes(config):
             package = str(node.get("module")).partition(".")[0]
             name = str(node.get("config") if node.get("class_name") == "function" else "")

@@ -35,7 +35,7 @@ class Saved:
     @property
     def checkpoint(self) -> str | None:
         """The prefix of the TensorFlow checkpoint that holds the weights, if one does."""
-        if self.layout is Layout.SAVED_MODEL:
+        if self.layout in (Layout.SAVED_MODEL, Layout.EXPORT):
             return str(self.path.resolve() / "variables" / "variables")
         if self.layout is Layout.CHECKPOINT:
             return str(self.path.absolute().with_suffix(""))
@@ -194,9 +194,13 @@ def _read_saved_model(saved: Saved) -> None:
     saved.config = {**nodes[0], "other_nodes": nodes[1:]}
 
 
+def _read_export(saved: Saved) -> None:
+    saved.files = _files_under(saved.path, "*.pb", "variables/*", "assets/**/*")
+
+
 def read_graph(path: Path) -> Any:
     """The MetaGraphDef of a SavedModel."""
-    keras_library(2)
+    keras_library(3)
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
     with reading(path):
@@ -208,6 +212,7 @@ _READERS = {
     Layout.FOLDER: _read_folder,
     Layout.HDF5: _read_hdf5,
     Layout.SAVED_MODEL: _read_saved_model,
+    Layout.EXPORT: _read_export,
     Layout.WEIGHTS: _read_hdf5,
     Layout.SHARDS: _read_shards,
     Layout.HDF5_WEIGHTS: _read_hdf5,

@@ -16,6 +16,7 @@ from gradscope.models.loading.libraries import is_keras2, library_of
 from gradscope.models.loading.problems import explained
 
 _serial = itertools.count()
+_BASE_ARGUMENTS = ("name", "trainable", "dtype", "batch_input_shape", "autocast")
 
 
 def parse_code(spec: str | os.PathLike[str]) -> tuple[Path, str | None]:
@@ -132,6 +133,33 @@ class Code:
             return tensorflow if top == "tensorflow" and wants_top else module
 
         return importer
+
+
+def take_base_arguments(kind: object, library: Any) -> None:
+    """Let a layer whose __init__ has no **kwargs load: Keras saves its name all the same."""
+    if not (inspect.isclass(kind) and issubclass(kind, library.layers.Layer)):
+        return
+    parameters = inspect.signature(kind.__init__).parameters
+    is_users = kind.__module__.partition(".")[0] not in ("keras", "tf_keras", "keras_hub")
+    inherited = kind.from_config.__module__.startswith(library.__name__ + ".")
+    if not (is_users and inherited) or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return
+
+    def from_config(cls: type, config: dict[str, Any], custom_objects: object = None) -> object:
+        base = {n: config.pop(n) for n in _BASE_ARGUMENTS if n in config and n not in parameters}
+        if is_keras2(library):
+            layer = cls(**config)
+            layer._name = base.get("name", layer.name)
+            layer._set_dtype_policy(base.get("dtype", layer.dtype_policy))
+        else:
+            layer = cls(**library.saving.deserialize_keras_object(config))
+            layer.name = base.get("name", layer.name)
+            layer.dtype_policy = library.dtype_policies.get(base.get("dtype", layer.dtype_policy))
+        if not base.get("trainable", True):  # setting True would thaw the layers inside
+            layer.trainable = False
+        return layer
+
+    kind.from_config = classmethod(from_config)
 
 
 def _is_tf_function(value: Any) -> bool:

@@ -258,3 +258,32 @@ def test_a_mistake_is_refused_before_any_training(tmp_path, monkeypatch, argumen
     with pytest.raises(GradscopeError, match=message):
         fit(model, data, GradientLogger(data, **{"output": "h.h5"} | arguments))
     assert int(model.optimizer.iterations) == 0 and Path("notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("lib", [keras, tf_keras], ids=["keras 3", "keras 2"])
+def test_steps_in_strides_over_a_dataset_of_unknown_length(tmp_path, lib):
+    model, (x, y, *_) = support.dense(lib)
+    model.compile("sgd", model.loss, steps_per_execution=4)
+    data = tf.data.Dataset.from_tensor_slices((x[:6], y[:6])).batch(1).filter(lambda *_: True)
+    model.fit(data, epochs=2, verbose=0, callbacks=[GradientLogger((x, y), output=tmp_path / "h")])
+    assert column(tmp_path / "h", "step") == [0, 6, 12]
+
+
+def test_steps_go_on_from_a_backup_with_gradient_accumulation(tmp_path):
+    def run(*callbacks):
+        model, data = support.dense()
+        model.compile(keras.optimizers.SGD(gradient_accumulation_steps=2), model.loss)
+        logger = GradientLogger(data, output=tmp_path / "h")
+        fit(
+            model,
+            data,
+            logger,
+            keras.callbacks.BackupAndRestore(tmp_path / "b"),
+            *callbacks,
+            epochs=3,
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        run(keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (epoch - 2)))
+    run()
+    assert column(tmp_path / "h", "step") == [6, 9]

@@ -1,0 +1,58 @@
+"""`vanishing` and `exploding` through time: the gradient at a recurrent layer's state, by step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradscope.analysis.doctor.evidence import Evidence
+from gradscope.analysis.doctor.finding import Finding
+from gradscope.engine.request import Request
+from gradscope.models.dialect import is_a
+
+ROWS, FACTOR, LEAST_STEPS, FEW = 16, 4, 8, 0.25
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    engine = evidence.engine
+    if not (cells := engine.names.cells) or not evidence.weights:
+        return
+    feed = engine.feed(evidence.setup.first(ROWS))
+    sites = engine.run(engine.sized(Request(layers=tuple(cells)), [feed]), feed).sites
+    for cell in cells:
+        own = [g for p, g in sites.items() if cell in (p.name, p.name.rpartition(":")[0])]
+        if own and all(g.shape[:2] == own[0].shape[:2] for g in own):
+            parts = [np.asarray(g, float).reshape(*g.shape[:2], -1) for g in own]
+            yield from _judged(evidence, cell, np.linalg.norm(np.concatenate(parts, 2), axis=2))
+
+
+def _judged(evidence: Evidence, cell: str, norms: np.ndarray) -> Iterator[Finding]:
+    name = cell.removesuffix(".cell")
+    layer = evidence.engine.names.layers[name]
+    calls = evidence.engine.structure.run.calls[name]
+    masked = bool(evidence.setup.first().lengths) or calls[0].kwargs.get("mask") is not None
+    # Padding has no gradient, and neither has a step at which the gradient has underflowed.
+    rows = [
+        row[row > 0] if masked else row for row in norms if np.isfinite(row).all() and row.any()
+    ]
+    rows = [row[::-1] if layer.go_backwards else row for row in rows if len(row) >= LEAST_STEPS]
+    if not rows:
+        return
+    steps = int(np.median([len(row) for row in rows]))
+    reached = int(np.median([(row > row.max() / 10**FACTOR).sum() for row in rows]))
+    growth = np.median([row[0] / row[row > 0][-1] for row in rows])
+    see = f"`gradscope intermediate --layer {cell}` gives it for each step."
+    if growth > 10**FACTOR:
+        message = f"Back through {steps} steps, the gradient at its state grows {growth:.0e} times."
+        advice = f"Set the optimiser's clipnorm, or start from a smaller recurrent kernel. {see}"
+        yield Finding("exploding", "warning", [name], message, advice)
+    elif growth < 10**-FACTOR and reached <= steps / 2:
+        # Gates can learn to keep a gradient, and most start with a short memory.
+        plain = is_a(layer.cell, "SimpleRNNCell")
+        yield Finding(
+            "vanishing",
+            "warning" if plain and reached <= FEW * steps else "note",
+            [name],
+            f"The gradient fades back through time: only {reached} of {steps} steps get over "
+            f"1e-{FACTOR} of the greatest, so what comes earlier hardly affects learning.",
+            f"If early steps matter, try {'an LSTM, or ' * plain}pooling over the steps. {see}",
+        )

@@ -1,0 +1,82 @@
+"""Reaching a recurrent layer's states, inside Keras's own loop, for any cell.
+
+A zero is added to each state after each step, and the gradient is taken at those zeros.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import keras
+import tensorflow as tf
+
+from gradscope.models import dialect
+from gradscope.models.isolation import loop_counters
+from gradscope.models.shadow import Shadows
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Two tensors of zeros, (N, T, *the state's shape), in the order of the input's steps."""
+
+    nudge: tf.Tensor  # its gradient is the state's
+    mirror: tf.Tensor  # its gradient is the state itself, which has no other way out of the loop
+
+
+def tap_states(shadows: Shadows, layer: keras.Layer, taps: list[Tap]) -> None:
+    """Add to `taps` one for each state in each call of the layer."""
+    graph, tree = tf.compat.v1.get_default_graph(), dialect.tree_of(layer)
+
+    def call_layer(call: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if tf.compat.v1.get_default_graph() is not graph:
+            return call(*args, **kwargs)
+        x = tf.nest.flatten(args[0] if args else next(iter(kwargs.values())))[0]
+        sizes = tf.shape(x)[:2] if None in tuple(x.shape[:2]) else tuple(x.shape[:2])
+        rows, steps = (
+            sizes[n] for n in ((1, 0) if getattr(layer, "time_major", False) else (0, 1))
+        )
+        own: dict[int, Tap] = {}
+        by_step: dict[int, list[tf.Tensor]] = {}
+        unrolled = itertools.count()
+
+        def call_cell(
+            call: Callable[..., tuple[object, object]], *args: object, **kwargs: object
+        ) -> object:
+            output, states = call(*args, **kwargs)
+            counters = loop_counters(graph)
+            if not counters and not layer.unroll:  # Keras's trial step, whose values it discards
+                return output, states
+            step = counters[0] if counters else next(unrolled)
+            step = steps - 1 - step if layer.go_backwards else step
+            tapped = {}
+            for number, state in enumerate(filter(dialect.is_float, tree.flatten(states))):
+                if number not in own:
+                    with graph.as_default():
+                        zeros = tf.zeros((rows, steps, *state.shape[1:]), state.dtype)
+                        own[number] = Tap(tf.identity(zeros), tf.identity(zeros))
+                        order = [1, 0, *range(2, zeros.shape.rank)]
+                        by_step[number] = [
+                            tf.transpose(z, order) for z in vars(own[number]).values()
+                        ]
+                parts = (tf.gather(part, step) for part in by_step[number])
+                tapped[id(state)] = _tapped(state, *parts)
+            # An output that is the state is one tensor with it.
+            return tuple(
+                tree.map_structure(lambda t: tapped.get(id(t), t), part)
+                for part in (output, states)
+            )
+
+        with Shadows() as during:
+            during.wrap_call(layer.cell, call_cell)
+            result = call(*args, **kwargs)
+        taps.extend(own.values())
+        return result
+
+    shadows.wrap_call(layer, call_layer)
+
+
+@tf.custom_gradient
+def _tapped(
+    state: tf.Tensor, nudge: tf.Tensor, mirror: tf.Tensor
+) -> tuple[tf.Tensor, Callable[[tf.Tensor], tuple[tf.Tensor, ...]]]:
+    return tf.identity(state), lambda g: (g, g, state)
