@@ -161,9 +161,9 @@ class Scope:
             elif (
                 (preprocessor := preprocessor_of(self._opened.model))
                 and not isinstance(x, dict)
-                and is_text(np.asarray(x[:1]).dtype)
+                and is_text((texts := np.asarray(x)).dtype)
             ):
-                x, *own = preprocessor([*map(as_text, np.ravel(x))])
+                x, *own = preprocessor([*map(as_text, texts.ravel())])
                 y, sample_weight = [*own, *[y, sample_weight][len(own) :]]
             engine = self._engine(x, y)
             if not symbolic:

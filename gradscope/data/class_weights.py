@@ -51,7 +51,7 @@ def class_weighted(
     names = field.classes or ()
     shown = (f"{names[n] if n < len(names) else n} = {w:.3g}" for n, w in sorted(table.items()))
     log.note(f"class weights: {listing(shown)}")
-    array = Weighted(field.array, table, given and given.array)
+    array = Weighted(field.array, table, given.array if given else None)
     found[position] = Field("the class weights", array, flat=True)
     return found
 

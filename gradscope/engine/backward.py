@@ -32,6 +32,7 @@ def backward(
         found = tf.gradients(value, [*tensors, *beside], seed)
 
     def unscaled(g: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | tf.IndexedSlices:
+        assert scale is not None
         if isinstance(g, tf.IndexedSlices):
             return tf.IndexedSlices(unscaled(g.values), g.indices, g.dense_shape)
         return tf.cast(g, run.network.dtype) * tf.cast(1 / scale, run.network.dtype)
@@ -50,7 +51,8 @@ def _scale(run: Forward, value: tf.Tensor) -> tf.Tensor | None:
         for op in run.graph.get_operations()
         if op in ops
         for t in op.outputs
-        if t.dtype == tf.float16
+        # A gradient that underflows wholly shows only just before it is cast to float16.
+        if t.dtype == tf.float16 or (op.type == "Cast" and op.inputs[0].dtype == tf.float16)
     ]
     # A kernel's gradient is left out: it is formed from its factors, in float32.
     found = tf.gradients(

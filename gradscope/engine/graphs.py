@@ -9,6 +9,7 @@ from typing import Generic, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 
 Tree = TypeVar("Tree")  # dicts, tuples, lists and dataclasses, with tensors among their leaves
 Out = TypeVar("Out")
@@ -77,6 +78,8 @@ def outermost(function: Callable[[], Out]) -> Out:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(function).result()
     with tf.init_scope():
+        # The scope stops every tape until it ends, and a model may open tapes of its own.
+        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
         return function()
 
 

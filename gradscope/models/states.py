@@ -4,7 +4,7 @@ A zero is added to each state after each step, and the gradient is taken at thos
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import keras
@@ -42,13 +42,15 @@ def tap_states(shadows: Shadows, layer: keras.Layer, taps: list[Tap]) -> None:
         def call_cell(
             call: Callable[..., tuple[object, object]], *args: object, **kwargs: object
         ) -> object:
+            inner = tf.compat.v1.get_default_graph()
+            start = len(inner.get_operations())
             output, states = call(*args, **kwargs)
-            counters = loop_counters(graph)
+            made, counters = inner.get_operations()[start:], loop_counters(graph)
             if not counters and not layer.unroll:  # Keras's trial step, whose values it discards
                 return output, states
             step = counters[0] if counters else next(unrolled)
             step = steps - 1 - step if layer.go_backwards else step
-            tapped = {}
+            zeros_at = {}
             for number, state in enumerate(filter(dialect.is_float, tree.flatten(states))):
                 if number not in own:
                     with graph.as_default():
@@ -58,9 +60,8 @@ def tap_states(shadows: Shadows, layer: keras.Layer, taps: list[Tap]) -> None:
                         by_step[number] = [
                             tf.transpose(z, order) for z in vars(own[number]).values()
                         ]
-                parts = (tf.gather(part, step) for part in by_step[number])
-                tapped[id(state)] = _tapped(state, *parts)
-            # An output that is the state is one tensor with it.
+                zeros_at[id(state)] = state, *(tf.gather(part, step) for part in by_step[number])
+            tapped = _through_taps(made, zeros_at)
             return tuple(
                 tree.map_structure(lambda t: tapped.get(id(t), t), part)
                 for part in (output, states)
@@ -73,6 +74,29 @@ def tap_states(shadows: Shadows, layer: keras.Layer, taps: list[Tap]) -> None:
         return result
 
     shadows.wrap_call(layer, call_layer)
+
+
+def _through_taps(
+    ops: Sequence[tf.Operation], taps: Mapping[int, tuple[tf.Tensor, ...]]
+) -> dict[int, tf.Tensor]:
+    """Make again what a step computes from its new states, as h from c, so that it counts."""
+    new = {key: _tapped(*tap) for key, tap in taps.items() if tap[0].op not in ops}
+    for op in ops:
+        outputs = op.outputs
+        if any(id(tensor) in new for tensor in op.inputs):
+            given = [new.get(id(tensor), tensor) for tensor in op.inputs]
+            attrs = dict(op.node_def.attr)
+            outputs = op.graph.create_op(
+                op.type, given, [tensor.dtype for tensor in outputs], attrs=attrs
+            ).outputs
+            flat = [item for name in attrs for item in (name, op.get_attr(name))]
+            tf.__internal__.record_gradient(op.type, given, flat, outputs)
+        for old, tensor in zip(op.outputs, outputs, strict=True):
+            if id(old) in taps:
+                new[id(old)] = _tapped(tensor, *taps[id(old)][1:])
+            elif tensor is not old:
+                new[id(old)] = tensor
+    return new
 
 
 @tf.custom_gradient

@@ -131,10 +131,11 @@ def _without_updates(
 
     # On the classes, because a step may use optimisers that the model does not hold.
     for kind in dialect.optimizer_classes(library):
-        changes = dict.fromkeys(_APPLYING, apply) | dict.fromkeys(_SCALING, lambda _, x: x)  # type: ignore[arg-type]
+        changes = dict.fromkeys(_APPLYING, apply) | dict.fromkeys(_SCALING, lambda _, x: x)
         shadows.set_on_class(kind, **{n: f for n, f in changes.items() if n in vars(kind)})
     if getattr(model, "optimizer", None) is None:
-        shadows.set(model, optimizer=library.optimizers.SGD())
+        kind = library.optimizers.SGD
+        shadows.set(model, optimizer=kind.__new__(kind))  # its __init__ would create variables
 
     held = [value for layer in names.everything for value in vars(layer).values()]
     for metric in [*held, *model.metrics]:

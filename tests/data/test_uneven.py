@@ -66,7 +66,8 @@ def test_labels_of_different_lengths():
 def test_a_model_that_takes_only_sparse_rows():
     x = np.float32([[0, 2, 0], [1, 0, 0], [0, 0, 0], [3, 0, 1]])
     start = tf_keras.Input((3,), sparse=True)
-    model = tf_keras.Model(start, tf_keras.layers.Dense(3, "softmax")(tf.sparse.to_dense(start)))
+    dense = tf_keras.layers.Lambda(lambda x: tf.reshape(tf.sparse.to_dense(x), [-1, 3]))(start)
+    model = tf_keras.Model(start, tf_keras.layers.Dense(3, "softmax")(dense))
     model.compile(loss="sparse_categorical_crossentropy")
     errors = model(tf.sparse.from_dense(x)).numpy() - np.eye(3)[Y]
     result = gradscope.per_example(model, (tf.sparse.from_dense(x), Y))

@@ -20,9 +20,13 @@ X, Y = floats(4, rows=12), classes(rows=12)
 
 def moved_by_fit(model, *data, **options):
     """With plain SGD at a rate of 1, a step is minus the gradient."""
-    before = [weight.numpy() for weight in model.trainable_weights]
-    model.fit(*data, batch_size=len(X), shuffle=False, verbose=0, **options)
-    return [old - new.numpy() for old, new in zip(before, model.trainable_weights, strict=True)]
+    start, ends = model.get_weights(), []
+    for rate in (0.0, 1.0):  # a layer may itself change a weight as it is called
+        model.set_weights(start)
+        model.optimizer.learning_rate = rate
+        model.fit(*data, batch_size=len(X), shuffle=False, verbose=0, **options)
+        ends.append([weight.numpy() for weight in model.trainable_weights])
+    return [still - moved for still, moved in zip(*ends, strict=True)]
 
 
 def compiled(model, loss="sparse_categorical_crossentropy"):
@@ -163,7 +167,8 @@ import tensorflow as tf
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from tests.engine.test_as_in_fit import *
 
-want = [g.mean(0) for g in oracle.per_example(plain := classifier(X, lambda L, x: x), X, Y)]
+plain = classifier(X, lambda L, x: x)
+want = [g.mean(0) for g in oracle.per_example(plain, X, Y)]
 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
     model = compiled(classifier(X, lambda L, x: x))
     model.set_weights(plain.get_weights())
@@ -177,3 +182,22 @@ def test_a_strategy_scales_nothing(tmp_path, request):
     command = [sys.executable, "-c", MIRRORED, tmp_path / "h.h5"]
     done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
+
+
+class Slope(keras.Model):
+    """Its output holds a derivative of its own, as in a physics-informed network."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.head = layers.Dense(4, "tanh"), layers.Dense(3, "softmax")
+
+    def call(self, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            inner = self.inner(x)
+        return self.head(inner + tape.gradient(inner, x))
+
+
+def test_a_model_may_open_a_tape_of_its_own():
+    model = compiled(shaken(Slope(), X))
+    oracle.assert_all_close(gradscope.per_example(model, (X, Y)), oracle.per_example(model, X, Y))

@@ -33,9 +33,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     )
     bad = ~np.isfinite(peaks).all(axis=1)
     if bad.any():
-        rows = [
-            row for batch, b in zip(batches, bad, strict=True) if b for row in data.index[batch]
-        ]
+        rows = [row for number in np.flatnonzero(bad) for row in data.index[batches[number]]]
         yield Finding(
             "non-finite",
             "error" if bad.all() else "warning",

@@ -30,8 +30,8 @@ class Exported(keras.Model):
             )
         ports = [keras.Input(s.shape[1:], dtype=s.dtype.name, name=_name(s)) for s in flat]
         # Past Keras's tracking, which would take these for parts of the model.
-        vars(self).update(_loaded=loaded, _function=function)
-        vars(self)["_inputs_struct"] = tf.nest.pack_sequence_as(specs, ports)
+        inputs = tf.nest.pack_sequence_as(specs, ports)
+        self.__dict__.update(_loaded=loaded, _function=function, _inputs_struct=inputs)
         self.holders = _holders(function.variables)
         self.built = True
 
@@ -43,7 +43,7 @@ class Exported(keras.Model):
 
 
 def _endpoint(path: Path, loaded: tf.Module) -> tf.types.experimental.ConcreteFunction:
-    served = getattr(getattr(loaded, "serve", None), "concrete_functions", ())
+    served = getattr(getattr(loaded, "serve", None), "concrete_functions", [])
     signatures = dict(loaded.signatures)
     if len(served) == 1:
         return served[0]

@@ -135,9 +135,9 @@ class Code:
         return importer
 
 
-def take_base_arguments(kind: object, library: Any) -> None:
+def take_base_arguments(kind: Any, library: Any) -> None:
     """Let a layer whose __init__ has no **kwargs load: Keras saves its name all the same."""
-    if not (inspect.isclass(kind) and issubclass(kind, library.layers.Layer)):
+    if library.layers.Layer not in getattr(kind, "__mro__", ()):
         return
     parameters = inspect.signature(kind.__init__).parameters
     is_users = kind.__module__.partition(".")[0] not in ("keras", "tf_keras", "keras_hub")

@@ -25,7 +25,8 @@ def test_weights_and_inputs_have_the_models_gradients(tmp_path, make, method):
     model.get_layer("head").bias.assign([30, 0, 0])  # a clipped loss would have no gradient
     model.export(tmp_path, verbose=False)
     result = gradscope.per_example(tmp_path, (X, Y), loss=LOSS)
-    assert sorted(result) == sorted(names := list(gradscope.Scope(model).norms(X, Y)))
+    names = list(gradscope.Scope(model).norms(X, Y))
+    assert sorted(result) == sorted(names)
     oracle.assert_all_close({name: result[name] for name in names}, oracle.per_example(model, X, Y))
     assert all(t["method"].startswith(method) for t in result.tensors if "method" in t)
     want = oracle.input_gradients(lambda x, n: oracle.example_loss(model, x, Y[n : n + 1]), X)
