@@ -9,8 +9,8 @@ from gradscope.models.forward import Forward
 
 Gradients = list[tf.Tensor | tf.IndexedSlices | None]
 
-# Powers of two: the largest gradient's size once scaled, and the scale that `fit` starts from.
-_AIM, _FIRST = 10.0, 15.0
+# Powers of two: the largest gradient's size in the trial and once scaled, and `fit`'s first scale.
+_TRIAL, _AIM, _FIRST = -8.0, 10.0, 15.0
 
 
 def backward(
@@ -42,26 +42,31 @@ def backward(
 
 
 def _scale(run: Forward, value: tf.Tensor) -> tf.Tensor | None:
-    """`fit` finds its scale by trial. One unscaled pass finds the row's own."""
+    """`fit` finds its scale by trial. One trial pass finds the row's own."""
     if not run.computes_in_half:
         return None
-    from_data, ops = graphs.downstream(run.feed.x), graphs.upstream([value])
-    halves = [
-        t
-        for op in run.graph.get_operations()
-        if op in ops
-        for t in op.outputs
-        # A gradient that underflows wholly shows only just before it is cast to float16.
-        if t.dtype == tf.float16 or (op.type == "Cast" and op.inputs[0].dtype == tf.float16)
+    from_data, reached = graphs.downstream(run.feed.x), graphs.upstream([value])
+    ops = [op for op in run.graph.get_operations() if op in reached]
+    halves = [t for op in ops for t in op.outputs if t.dtype == tf.float16]
+    # Where the gradient first becomes float16, and might underflow wholly in the trial itself.
+    inside = graphs.upstream(halves)
+    ends = [
+        op.outputs[0]
+        for op in ops
+        if op.type == "Cast" and op.inputs[0].dtype == tf.float16 and op not in inside
     ]
+    trial = _power(tf.gradients(value, ends), _TRIAL) if ends else 0.0
     # A kernel's gradient is left out: it is formed from its factors, in float32.
-    found = tf.gradients(
-        value, [t for t in halves if t.op in from_data or t.shape.rank == 1] or [value]
-    )
-    peaks = [tf.reduce_max(tf.abs(getattr(g, "values", g))) for g in found if g is not None]
+    watched = [t for t in halves if t.op in from_data or t.shape.rank == 1] or [value]
+    seed = tf.cast(tf.stop_gradient(2.0**trial), value.dtype) * tf.ones_like(value)
+    power = trial + _power(tf.gradients(value, watched, seed), _AIM)
+    most = _FIRST if value.dtype == tf.float16 else 120.0
+    return tf.stop_gradient(2.0 ** tf.minimum(power, most))
+
+
+def _power(gradients: Gradients, aim: float) -> tf.Tensor:
+    """The power of two that brings the largest value to 2^aim."""
+    peaks = [tf.reduce_max(tf.abs(getattr(g, "values", g))) for g in gradients if g is not None]
     peak = tf.reduce_max([0.0, *(tf.cast(peak, tf.float32) for peak in peaks)])
-    power = tf.where(peak == 0, _FIRST, tf.floor(_AIM - tf.math.log(peak) / tf.math.log(2.0)))
-    power = tf.where(tf.math.is_finite(peak), power, -_AIM)
-    return tf.stop_gradient(
-        2.0 ** (tf.minimum(power, _FIRST) if value.dtype == tf.float16 else power)
-    )
+    power = tf.where(peak == 0, _FIRST, tf.floor(aim - tf.math.log(peak) / tf.math.log(2.0)))
+    return tf.where(tf.math.is_finite(peak), power, -_AIM)
