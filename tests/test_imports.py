@@ -11,32 +11,10 @@ import pytest
 from tests.display import results
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [
-    *(
-        "cli",
-        "display",
-        "analysis",
-        "run",
-        "scope",
-        "symbolic",
-        "coupling",
-        "caveats",
-        "binding",
-        "engine",
-    ),
-    *(
-        "models",
-        "data",
-        "store",
-        "hdf5",
-        "device",
-        "machine",
-        "spec",
-        "public",
-        "options",
-        "errors",
-    ),
-]
+LAYERS = """
+    cli display analysis run scope symbolic coupling caveats binding engine
+    models data store hdf5 device machine spec public options errors
+""".split()  # noqa: SIM905
 
 
 def imported(path):

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import tensorflow as tf
+from tensorflow.python.ops import gen_math_ops
 
 from gradscope.engine import graphs
 from gradscope.models.forward import Forward
+from gradscope.models.shadow import Shadows
 
 Gradients = list[tf.Tensor | tf.IndexedSlices | None]
 
@@ -23,13 +25,16 @@ def backward(
     """The gradients at `sources`, then those at `beside`, which are left scaled."""
     if not sources:
         return []
-    scale = _scale(run, value)
-    seed = None if scale is None else tf.cast(scale, value.dtype) * tf.ones_like(value)
-    if tape:
-        found = tape.gradient(value, [*sources, *beside], seed)
-    else:
-        tensors = [graphs.handle_of(x) if isinstance(x, tf.Variable) else x for x in sources]
-        found = tf.gradients(value, [*tensors, *beside], seed)
+    with Shadows() as shadows:
+        if run.computes_in_half:
+            shadows.set(gen_math_ops, _sum=_sum)
+        scale = _scale(run, value)
+        seed = None if scale is None else tf.cast(scale, value.dtype) * tf.ones_like(value)
+        if tape:
+            found = tape.gradient(value, [*sources, *beside], seed)
+        else:
+            tensors = [graphs.handle_of(x) if isinstance(x, tf.Variable) else x for x in sources]
+            found = tf.gradients(value, [*tensors, *beside], seed)
 
     def unscaled(g: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | tf.IndexedSlices:
         assert scale is not None
@@ -39,6 +44,13 @@ def backward(
 
     count = 0 if scale is None else len(sources)
     return [None if g is None else unscaled(g) for g in found[:count]] + found[count:]
+
+
+def _sum(x: tf.Tensor, axes: tf.Tensor, keep: bool = False, name: str | None = None) -> tf.Tensor:
+    """A GPU adds float16 in float32. A CPU does not, and a long sum then stops growing."""
+    x = tf.convert_to_tensor(x)
+    wide = tf.cast(x, tf.float32) if x.dtype == tf.float16 else x
+    return tf.cast(tf.raw_ops.Sum(input=wide, axis=axes, keep_dims=keep, name=name), x.dtype)
 
 
 def _scale(run: Forward, value: tf.Tensor) -> tf.Tensor | None:

@@ -100,13 +100,15 @@ def test_a_custom_loss_warns_only_if_a_part_needs_a_batch(share):
     assert ["depends on the batch" in text for text in warnings] == [True] * share
 
 
-@pytest.mark.parametrize("size", [1e-9, 3e5])
-def test_float16_gradients_neither_vanish_nor_overflow(size):
+@pytest.mark.parametrize(("size", "copies"), [(1e-9, 1), (3e5, 1), (1e-4, 30_000)])
+def test_float16_gradients_neither_vanish_nor_overflow(size, copies):
     def made(policy):
         stack = [layers.Dense(6, "tanh", dtype=policy, name="a"), layers.Dense(3, dtype=policy)]
         keras.utils.set_random_seed(0)
-        model = keras.Sequential([keras.Input((4,)), *stack])
-        return compiled(model, lambda y, z: size * tf.reduce_sum(z, 1))
+        model = keras.Sequential(
+            [keras.Input((4,)), *stack, layers.RepeatVector(copies, dtype=policy)]
+        )
+        return compiled(model, lambda y, z: size * tf.reduce_sum(tf.reduce_mean(z, 1), 1))
 
     full, half = made("float32"), made("mixed_float16")
     half.set_weights(full.get_weights())
