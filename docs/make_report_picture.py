@@ -1,4 +1,4 @@
-"""Makes docs/report.png from the LeNet-5 sample. Needs playwright, pillow and chromium on PATH."""
+"""Makes docs/report.png from the sample models. Needs playwright, and chromium on PATH."""
 
 import io
 import shutil
@@ -11,25 +11,27 @@ from playwright.sync_api import sync_playwright
 import gradscope
 
 DOCS = Path(__file__).parent
-SAMPLE = DOCS.parent / "sample_models" / "lenet5"
+SAMPLES = DOCS.parent / "sample_models"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-# The picture is an excerpt: each result's first sections, and one row of cards.
+# The picture is an excerpt: each result's first section, and one row of cards.
 EXCERPT = """
-    #result-1 section:nth-of-type(n+3), #result-1 ~ article section:nth-of-type(n+2),
-    .card:nth-child(n+9), .explained:nth-child(n+5), #result-1 ~ article > :is(h2, p),
+    article section:nth-of-type(n+2), .explained:nth-child(n+4), article > p, h3,
     details, footer { display: none }
-    #result-1 ~ article h3 { margin-top: 0; padding-top: 0; border: 0 }
 """
 
 
 def main():
-    model, data = SAMPLE / "model.keras", SAMPLE / "data.npz"
+    def files(folder, data):
+        return SAMPLES / folder / "model.keras", SAMPLES / folder / data
+
+    why = {"method": "integrated", "of": "class:predicted"}
     results = [
-        gradscope.per_example(model, data, store="norms"),
-        gradscope.rank(model, data),
         gradscope.input_gradients(
-            model, data, method="integrated", of="class:predicted", slice="0:12"
+            *files("penguins", "data.csv"), id="bird", rows=[200, 295], baseline="mean", **why
         ),
+        gradscope.intermediate(*files("digits", "images/test"), rows="wrong", gradcam=True),
+        gradscope.input_gradients(*files("reviews", "data.csv"), rows=[1, 5], **why),
+        gradscope.per_example(*files("lenet5", "data.npz"), store="norms", weights="*.kernel"),
     ]
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         report = gradscope.report(results, Path(folder, "report.html"))

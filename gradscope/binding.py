@@ -7,10 +7,11 @@ import keras
 import numpy as np
 
 from gradscope.data import Input, Output, Signature, Source, synthetic
+from gradscope.data.arrays import as_text
 from gradscope.data.preprocessed import Preprocessor
 from gradscope.engine.engine import Engine
 from gradscope.engine.objectives import NoLoss
-from gradscope.errors import GradscopeError
+from gradscope.errors import GradscopeError, listing
 from gradscope.models import losses, ports
 from gradscope.models.failures import ModelFailed, explained
 from gradscope.models.loading import Opened
@@ -37,6 +38,10 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
     elif now != declared:
         example = source.example(now)
     model, settings = opened.model, replace(settings, loss_problem=opened.loss_problem)
+    kind, _, name = str(settings.of).partition(":")
+    if source and kind == "class" and not (name in ("", "predicted", "true") or name.isdecimal()):
+        names = source.class_names(now, ports.first_output_name(model))
+        return _for_class(model, example, settings, names)
     loss = losses.saved_loss(model) if settings.loss is None else settings.loss
     has_step = losses.overrides(model, "train_step")
     only_step = has_step and not (
@@ -59,6 +64,24 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
         if isinstance(error, NoLoss):
             error.args = (f"{error}\n{_advice(error.output, _labels(source, error))}",)
         raise
+
+
+def _for_class(
+    model: keras.Model, example: Example, settings: Settings, names: tuple[str, ...]
+) -> Engine:
+    if (name := as_text(settings.of.partition(":")[2])) not in names:
+        known = f"The classes are {listing(names)}" if names else "Name the classes with --classes"
+        raise GradscopeError(
+            f"there is no class '{name}'.\n{known}. Or use class:predicted, class:true or a number."
+        )
+    of = f"class:{names.index(name)}"
+    engine = Engine(model, example, replace(settings, of=of, named=settings.of))
+    if (count := engine.signature.outputs[0].classes) not in (None, len(names)):
+        raise GradscopeError(
+            f"the model has {count} classes and {len(names)} are named, so the number of '{name}' "
+            "is unknown.\nList all with --classes."
+        )
+    return engine
 
 
 def preprocessor_of(model: keras.Model) -> Preprocessor | None:

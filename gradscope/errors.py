@@ -40,3 +40,12 @@ def check_count(option: str, value: object) -> None:
     """Refuse anything but None or a positive whole number."""
     if value is not None and not (isinstance(value, numbers.Integral) and int(value) > 0):
         raise GradscopeError(f"--{option} must be a whole number from 1 up, not {value!r}.")
+
+
+def size_text(nbytes: float) -> str:
+    """A size as people read it, such as 63.2 MB."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} PB"

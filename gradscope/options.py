@@ -19,7 +19,8 @@ ClassWeight: TypeAlias = str | Mapping[int, float] | Mapping[str, float]
 Reduction = Literal["mean", "sum", "batch"]
 Store = Literal["full", "compact", "norms"]
 Attribution = Literal["gradient", "times-input", "smoothgrad", "integrated"]
-Ranking = Literal["norm", "self-influence"]
+Ranking = Literal["norm", "self-influence", "loss"]
+Rows: TypeAlias = str | int | Sequence[int] | Sequence[str]
 
 
 class Progress(Protocol):
@@ -45,6 +46,12 @@ class OptionsButOutput(TypedDict, total=False):
     """The array or column of sample weights."""
     class_weight: ClassWeight | None
     """Weights for the classes, as in fit: 0=0.5,2=7, or balanced. Other classes weigh 1."""
+    id: str | None
+    """The column or array that names the rows. It is never a feature."""
+    classes: Keys | None
+    """The class names in the model's order: a,b,c or a file of lines. Default: labels, sorted."""
+    vocabulary: Keys | None
+    """The word for each token id: a file of lines. Default: the model's own."""
     split: str | None
     """The part of the data, such as train or test."""
     scale: float | str | None
@@ -53,6 +60,8 @@ class OptionsButOutput(TypedDict, total=False):
     """A table's text encoding, such as shift_jis. Default: a UTF, or else Windows-1252."""
     slice: str | builtins.slice | None
     """Use these rows of the data, such as 0:256."""
+    rows: Rows | None
+    """Use these rows, by number or name, such as 59,37,5; or wrong, the misclassified ones."""
     sample: int | None
     """Use this many rows, drawn at random."""
     seed: int
@@ -60,7 +69,7 @@ class OptionsButOutput(TypedDict, total=False):
     batch_size: int | None
     """Rows at a time. No result depends on it. Default: sized to memory."""
     of: str
-    """What to differentiate: loss, step, class:predicted|true|K, output or layer:NAME."""
+    """What to differentiate: loss, step, class:predicted|true|K|NAME, output or layer:NAME."""
     loss: object
     """A Keras loss, in place of the compiled one."""
     from_logits: bool | None
@@ -75,8 +84,8 @@ class OptionsButOutput(TypedDict, total=False):
     """Use this many local Ray workers."""
     ray: str | None
     """Use the Ray cluster at this address."""
-    progress: Progress | None
-    """An object that is told of notes, of the start, and of each batch of rows."""
+    progress: Progress | bool | None
+    """True for a progress bar, or an object that is told of notes, the start and each batch."""
 
 
 class Options(OptionsButOutput, total=False):

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeVar, get_args
 
@@ -15,7 +15,7 @@ Returned = TypeVar("Returned")
 
 _CHOICES = (options.Reduction, options.Store, options.Attribution, options.Ranking)
 _WORDS = "|".join(
-    ["loss", "step", "output", "last", *(word for c in _CHOICES for word in get_args(c))]
+    ["loss", "step", "output", "last", "wrong", *(word for c in _CHOICES for word in get_args(c))]
 )
 # A flag's value is a choice, or has a quotation mark, digit, capital, colon or underscore early on.
 _VALUE = rf"""'[^'\n]*'|(?:{_WORDS})\b|(?:[A-Z\d]|[a-z]+[:_])(?:[^\s,;)]|,\S)*(?<!\.)"""
@@ -56,7 +56,11 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
-        with keyword_errors():
+        with keyword_errors(), ExitStack() as stack:
+            if isinstance(wanted := kwargs.get("progress"), bool):
+                from gradscope.progress import progress_bar  # rich takes a while to import
+
+                kwargs["progress"] = stack.enter_context(progress_bar()) if wanted else None
             return function(*args, **kwargs)
 
     signature = inspect.signature(function)

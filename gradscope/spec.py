@@ -39,6 +39,7 @@ class Output:
     activation: Literal["softmax", "sigmoid"] | None = None
     unbounded: bool = False  # nothing after its last weights could make probabilities
     ctc: bool = False  # the loss is Keras's CTC
+    classes: int | None = None  # how many, if it is known to be a classifier's
 
 
 @dataclass(frozen=True)

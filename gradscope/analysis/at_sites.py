@@ -42,5 +42,6 @@ class AtSites(Job):
         describe.note_method(writer, self.setup, self.program)
 
     def keep_first_rows(self, writer: Writer) -> None:
-        data = self.setup.data
-        keep_samples(writer, self.engine.signature, data, range(min(len(data), _SHOWN_ROWS)))
+        data, positions = self.setup.data, range(min(len(self.setup.data), _SHOWN_ROWS))
+        keep_samples(writer, self.setup, positions)
+        writer.record("explained", [self.setup.predictions.describe(data, n) for n in positions])

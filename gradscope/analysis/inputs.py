@@ -5,13 +5,15 @@ import numbers
 import os
 from pathlib import Path
 from typing import Any, Unpack
+from zlib import crc32
 
 import numpy as np
 
 from gradscope.analysis.at_sites import Arrays, AtSites
 from gradscope.analysis.attribution import integrated, smoothgrad
-from gradscope.analysis.attribution.baseline import starting_points
+from gradscope.analysis.attribution.baseline import far_from_zero, mean_points, starting_points
 from gradscope.analysis.attribution.moved import REQUEST, Mover, Points
+from gradscope.analysis.words import vocabularies
 from gradscope.data import Batch
 from gradscope.engine.request import Place, Results
 from gradscope.errors import GradscopeError, check_choice, check_count, listing
@@ -45,7 +47,7 @@ def input_gradients(
 
     Args:
         method: The plain gradient, times the input, its mean over noisy copies, or integrated.
-        baseline: Where "integrated" starts: a number, an example, a dict of these, or a file.
+        baseline: Where "integrated" starts: a number, "mean", an example, a dict, or a file.
         steps: The noisy copies of "smoothgrad" (50), or the steps of "integrated" (as needed).
         noise: The noise of "smoothgrad", as a share of each example's range. Default: 0.15.
     """
@@ -80,6 +82,8 @@ class Inputs(AtSites):
         self.embedded = {
             site for port in structure.inputs for site in structure.stand_ins(port.name)
         }
+        self._vocabularies = vocabularies(setup)
+        self.fingerprints["vocabulary"] = str(crc32(ascii(self._vocabularies).encode()))
 
     def attribute(self, mover: Mover, gradients: Points, step: Step) -> Points:
         return gradients
@@ -92,6 +96,9 @@ class Inputs(AtSites):
             if self.sites[name] in self.embedded:
                 scores = values.sum(-1) if self.adds_up else np.linalg.norm(values, axis=-1)
                 stored["tokens", name] = scores
+            if vocabulary := self._vocabularies.get(self.sites[name]):
+                ids = results.ids[Place("input", self.sites[name])]
+                step.rows["words", name] = vocabulary.words(ids, batch)
         return stored
 
     def mover(self, batch: Batch, results: Results) -> Mover:
@@ -105,7 +112,9 @@ class Inputs(AtSites):
         self.keep_first_rows(writer)
         if self.embedded & set(self.sites.values()):
             how = "sum" if self.adds_up else "norm"
-            writer.note(f"tokens/ has a score for each token: the {how} over its embedding.")
+            writer.note(
+                f"tokens/ has a score for each token or category: the {how} over its encoding."
+            )
 
 
 class TimesInput(Inputs):
@@ -182,7 +191,12 @@ class Integrated(Moving):
             )
         super().__init__(setup, method)
         self._steps, self._given = steps, baseline is not None
-        self._baseline = starting_points(setup, baseline, self.trial)
+        self._mean = isinstance(baseline, str) and baseline == "mean"
+        self._baseline = (
+            mean_points(setup, self.trial)
+            if self._mean
+            else starting_points(setup, baseline, self.trial)
+        )
 
     @classmethod
     def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
@@ -201,8 +215,13 @@ class Integrated(Moving):
     def finish(self, writer: Writer, totals: Totals) -> None:
         found = totals["completeness",]
         writer.record("completeness", {"max_error": found.worst, "rows_missed": found.missed})
-        start = "the baseline" if self._given else "zeros"
-        if self._given and self.embedded:
+        start = "the data's mean" if self._mean else "the baseline" if self._given else "zeros"
+        if not self._given and (far := far_from_zero(self.setup, self.trial)):
+            writer.warn(
+                f"The baseline of zeros lies far outside the data in {listing(far, 4)}, so the "
+                "scores compare each row with one that never occurs. Use --baseline mean."
+            )
+        if self._given and self.embedded and not self._mean:
             start += ", read as token ids where the input is ids"
         writer.note(
             f"Integrated gradients from {start}. An example's values add up to the change in "

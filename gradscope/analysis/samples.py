@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gradscope.data import Data, Signature
+from gradscope.analysis.words import vocabularies
+from gradscope.data import Data
+from gradscope.run.setup import Setup
 from gradscope.store import Writer
 
 MOST_ROWS = 64
@@ -14,16 +16,18 @@ _MOST_BYTES = 32 * 2**20
 
 def keep_samples(
     writer: Writer,
-    signature: Signature,
-    data: Data,
+    setup: Setup,
     positions: Iterable[int],
+    data: Data | None = None,
     group: str = "samples",
 ) -> None:
     """Store the rows at these positions in the slice, the most wanted first.
 
     <group>/position and <group>/index (the row numbers in the data) are (K,), in ascending order.
-    <group>/x/<input> is (K, ...), as the model received it.
+    <group>/x/<input> is (K, ...), as the model received it, and <group>/words/<input> spells
+    its ids.
     """
+    data = data or setup.data
     wanted = list(dict.fromkeys(map(int, positions)))[:MOST_ROWS]
     if not wanted:
         return
@@ -32,8 +36,13 @@ def keep_samples(
     batches = [data.read(position, position + 1) for position in kept]
     writer.put((group, "position"), np.array(kept))
     writer.put((group, "index"), data.index[kept])
-    for number, port in enumerate(signature.inputs):
-        key = (group, "x", port.name)
-        writer.put(key, np.concatenate([batch.x[number] for batch in batches]))
-        features = data.feature_names if len(signature.inputs) == 1 else None
-        writer.describe(key, vocabulary=port.vocabulary, feature_names=features)
+    if (names := data.names(data.index[kept])) is not None:
+        writer.put((group, "name"), names)
+    known, inputs = vocabularies(setup), setup.engine.signature.inputs
+    for number, (port, field) in enumerate(zip(inputs, data.fields[0], strict=True)):
+        key, x = (group, "x", port.name), np.concatenate([batch.x[number] for batch in batches])
+        writer.put(key, x)
+        writer.describe(key, vocabulary=port.vocabulary, feature_names=field.columns)
+        if port.name in known and port.vocabulary:
+            words = [known[port.name].words(batch.x[number], batch) for batch in batches]
+            writer.put((group, "words", port.name), np.concatenate(words))

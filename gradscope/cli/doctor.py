@@ -23,7 +23,7 @@ def doctor(**options: Any) -> None:
     serious = [finding for finding in result.records["findings"] if finding["severity"] != "note"]
     if options["quiet"] and not options["json"]:
         from gradscope.display.findings import headline
-        from gradscope.display.text import Terminal
+        from gradscope.text import Terminal
 
         for finding in serious:
             Terminal(stderr=True).print(headline(finding))

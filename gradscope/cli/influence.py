@@ -15,6 +15,7 @@ from gradscope.cli.running import run
     help="The examples to explain, with their labels. Read as DATA is.",
 )
 @click.option("--query-slice", metavar="START:STOP[:STEP]", help="Use these rows of the query.")
+@click.option("--query-rows", metavar="R,R,...|wrong", help="As --rows, for the query.")
 @click.option("--query-split", metavar="NAME", help="As --split, for the query.")
 @click.option("--query-x", metavar="KEY", multiple=True, help="As --x, for the query.")
 @click.option("--query-y", metavar="KEY", multiple=True, help="As --y, for the query.")

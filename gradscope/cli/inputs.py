@@ -9,12 +9,12 @@ from gradscope.cli.running import run
 from gradscope.options import Attribution
 
 
-def _number_or_file(value: str) -> float | Path:
+def _number_or_file(value: str) -> float | Path | str:
     try:
-        return float(value)
+        return value if value == "mean" else float(value)
     except ValueError:
         if not os.path.isfile(path := os.path.expanduser(value)):
-            raise click.BadParameter(f"{value!r} is neither a number nor a file.") from None
+            raise click.BadParameter(f"{value!r} is neither a number, mean nor a file.") from None
         return Path(path)
 
 
@@ -27,10 +27,10 @@ def _number_or_file(value: str) -> float | Path:
 )
 @click.option(
     "--baseline",
-    metavar="NUMBER|FILE",
+    metavar="NUMBER|mean|FILE",
     type=_number_or_file,
-    help="Where integrated gradients start: a number, or one example in a .npy or .npz file. For "
-    "ids it is a token id. Default: zeros.",
+    help="Where integrated gradients start: a number, the mean of DATA, or one example in a .npy "
+    "or .npz file. For ids it is a token id. Default: zeros.",
 )
 @click.option(
     "--steps",

@@ -90,7 +90,7 @@ def _explain(error: BaseException) -> str:
 
 
 def _report(error: BaseException, message: str) -> None:
-    from gradscope.display.text import safe_lines
+    from gradscope.text import safe_lines
 
     if os.environ.get("GRADSCOPE_DEBUG") == "1":
         message = "".join(traceback.format_exception(error)) + message

@@ -11,7 +11,7 @@ from gradscope.options import Ranking
 @click.option(
     "--by",
     type=click.Choice(get_args(Ranking)),
-    help="The gradient's norm (default), or its square summed over --checkpoints.",
+    help="The gradient's norm (default), its square summed over --checkpoints, or the loss.",
 )
 @click.option("--top", metavar="K", type=POSITIVE, help="How many examples to list. Default: 20.")
 @weights
@@ -21,13 +21,14 @@ from gradscope.options import Ranking
     help="Saved models or weights files from training, in quotes. Implies --by self-influence.",
 )
 def rank(**options: Any) -> None:
-    """The examples with the largest gradients.
+    """The examples with the largest gradients or losses.
 
     These are often mislabelled or unusual. Every example's score goes to <model>.rank.h5.
 
     \b
     Examples:
       gradscope rank model.keras data.npz
+      gradscope rank model.keras table.csv --id sample --by loss
       gradscope rank --by self-influence --checkpoints 'run/*.weights.h5'
     """
     run("rank", options)

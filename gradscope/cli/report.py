@@ -22,8 +22,8 @@ def report(results: tuple[str, ...], output: str, force: bool) -> None:
       gradscope report model.per-example.h5
       gradscope report model.doctor.h5 model.rank.h5 -o review.html
     """
-    from gradscope.display.text import safe
-    from gradscope.store.space import size_text
+    from gradscope.errors import size_text
+    from gradscope.text import safe
 
     path = gradscope.report(results, output, force=force)
     with printing():

@@ -15,6 +15,8 @@ from gradscope.cli.program import printing
 if TYPE_CHECKING:
     from gradscope.store import Result
 
+_FILE_OPTIONS = ("sample_weight", "baseline", "query", "id", "classes", "vocabulary")
+
 
 def run(
     function: str, options: dict[str, Any], *, needs_data: bool = True, writes: bool = True
@@ -25,8 +27,8 @@ def run(
     there is a result file only if the user names one.
     """
     from gradscope.cli.discover import discover
-    from gradscope.display.progress import Progress
     from gradscope.models.runtime import import_tensorflow
+    from gradscope.progress import Progress
     from gradscope.store.target import can_resume, check_target, writing
 
     given: dict[str, Any] = {
@@ -70,14 +72,14 @@ def run(
 
 def _named_files(given: dict[str, Any]) -> list[str]:
     """What may be a file among the options, such as y.npy in --y out=y.npy."""
-    others = [given[name] for name in ("sample_weight", "baseline", "query") if name in given]
+    others = [given[name] for name in _FILE_OPTIONS if name in given]
     return [str(value).rpartition("=")[2] for value in [*given.get("y", []), *others]]
 
 
 def _print(result: "Result", as_json: bool, quiet: bool, said: Collection[str]) -> None:
     from gradscope.display.export import summary, to_json
     from gradscope.display.results import print_result, warnings
-    from gradscope.display.text import Terminal
+    from gradscope.text import Terminal
 
     with printing():
         if as_json:

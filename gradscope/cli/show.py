@@ -9,7 +9,7 @@ from gradscope.cli.program import printing
 @click.command()
 @click.argument("path", metavar="RESULT")
 @click.argument("name", required=False)
-@click.option("--csv", is_flag=True, help="Print the per-example table, or NAME's values, as CSV.")
+@click.option("--csv", is_flag=True, help="Print the command's table, or NAME's values, as CSV.")
 @click.option("--json", is_flag=True, help="Print one JSON object in place of the table.")
 def show(path: str, name: str | None, csv: bool, json: bool) -> None:
     """Print a result's table, or one tensor's statistics.

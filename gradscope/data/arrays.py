@@ -83,6 +83,18 @@ class Field:
 Group = Field | Sequence[Field | None] | dict[str, Field]
 
 
+class Names(Array):
+    """Any array with one value a row, as text. A whole number has no decimal point."""
+
+    def __init__(self, values: Array) -> None:
+        self.values, self.shape, self.dtype = values, values.shape[:1], np.dtype(object)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        values = self.values.take(rows).ravel().tolist()
+        whole = (int(v) if isinstance(v, float) and v.is_integer() else v for v in values)
+        return np.array([as_text(v if isinstance(v, bytes) else str(v)) for v in whole], object)
+
+
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 

@@ -6,24 +6,26 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gradscope.data.advice import logits_warning, pixel_warning, warn_non_finite
-from gradscope.data.arrays import BLOCK_BYTES, Field, is_text
+from gradscope.data.arrays import BLOCK_BYTES, Array, Field, is_text
 from gradscope.data.class_weights import class_weighted
-from gradscope.data.classes import with_classes
+from gradscope.data.classes import check_classes, with_classes
 from gradscope.data.inputs import adapt_input, takes_scale
 from gradscope.data.labels import adapt_labels, adapt_weights, refuse_broadcast
 from gradscope.data.limits import MIB
+from gradscope.data.lists import class_names
 from gradscope.data.live import to_selection
 from gradscope.data.log import Log, Place
 from gradscope.data.matching import count_rows, match
+from gradscope.data.options import DataOptions, parse_scale
 from gradscope.data.uneven import Padded
 from gradscope.errors import GradscopeError
-from gradscope.options import ClassWeight
 from gradscope.spec import Batch, Input, Output, Signature
 
 # Labels, weights and ids up to this size are checked before the run starts.
@@ -114,6 +116,12 @@ def check_batch(signature: Signature, x: Any, y: Any = None, sample_weight: Any 
     return _batch(rows, roles, Log(), scan=False)
 
 
+def _classified(labels: Sequence[Field | None], outputs: Sequence[Output]) -> int:
+    """The output that class names belong to."""
+    named = (n for n, f in enumerate(labels) if f and (f.classes or is_text(f.array.dtype)))
+    return next(chain(named, (n for n, spec in enumerate(outputs) if spec.classes)), 0)
+
+
 class Data:
     """The chosen rows of a source, bound to a model's inputs and outputs."""
 
@@ -124,26 +132,30 @@ class Data:
         index: np.ndarray,
         log: Log,
         *,
-        scale: float | None,
-        class_weight: ClassWeight | None,
+        options: DataOptions,
+        names: Array | None,
         files: Sequence[Path],
         live: bool,
-        feature_names: tuple[str, ...] | None,
         close: Callable[[], None],
     ) -> None:
-        x, y, weights = fields
+        (x, y, weights), scale = fields, parse_scale(options.scale)
+        given, chosen = class_names(options.classes), _classified(y, signature.outputs)
         y = [
-            with_classes(field, spec, log) if field else None
-            for field, spec in zip(y, signature.outputs, strict=True)
+            with_classes(field, spec, given if number == chosen else None, log) if field else None
+            for number, (field, spec) in enumerate(zip(y, signature.outputs, strict=True))
         ]
         refuse_broadcast(signature, x, y)
-        if class_weight is not None and signature.labels != "unused":
-            weights = class_weighted(class_weight, y, weights, signature.outputs, log)
-        self.fields = fields
-        self.index, self.files, self.feature_names = index, tuple(files), feature_names
-        self.class_names = next((field.classes for field in y if field and field.classes), None)
+        if options.class_weight is not None and signature.labels != "unused":
+            weights = class_weighted(options.class_weight, y, weights, signature.outputs, log)
+        self.fields, self.index, self.files, self._names = fields, index, tuple(files), names
+        self.class_names = given or next((f.classes for f in y if f and f.classes), None)
+        # The labels to show beside a prediction, even where the objective reads none.
+        self.truth = next(filter(None, y), None)
         self.notes, self.warnings, self.close = log.notes, log.warnings, close
         self.log, self._scale, self._live = log, scale, live
+        spec = signature.outputs[chosen] if signature.outputs else None
+        if given and spec and spec.classes:
+            check_classes("--classes", given, spec.classes, log)
         self._x = input_adapters(x, signature.inputs, scale)
         self._y = _output_adapters(y, signature, adapt_labels)
         self._weights = _output_adapters(weights, signature, adapt_weights)
@@ -160,6 +172,11 @@ class Data:
             raise ValueError(f"positions {start}:{stop} hold none of the {len(self)} rows")
         return self._read(rows)
 
+    def names(self, rows: np.ndarray) -> np.ndarray | None:
+        """Of these rows, which are ascending numbers in the data."""
+        with reading("the data"):
+            return self._names.take(rows) if self._names else None
+
     def spread(self, count: int) -> Batch:
         """Up to this many rows, in runs from four places: the data may be sorted by class."""
         starts = np.linspace(0, max(0, len(self) - count // 4), 4).astype(int)
@@ -172,7 +189,7 @@ class Data:
 
     def fingerprint(self) -> str:
         """A hash of the rows chosen, the files' sizes and times, and some or all values."""
-        digest = hashlib.sha256(repr(self._scale).encode())
+        digest = hashlib.sha256(repr((self._scale, self.class_names)).encode())
         digest.update(self.index.data)
         with reading("the data"):
             for path in self.files:

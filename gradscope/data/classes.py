@@ -55,13 +55,41 @@ class OneHot(Array):
         return (numbers == np.arange(classes)).astype(self.dtype)
 
 
-def with_classes(field: Field, spec: Output, log: Log) -> Field:
+class Renumbered(Array):
+    def __init__(self, array: Array, numbers: list[int]) -> None:
+        self.array, self.numbers, self.shape, self.dtype = (
+            array,
+            np.array(numbers),
+            array.shape,
+            array.dtype,
+        )
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return self.numbers[self.array.take(rows)].astype(self.dtype)
+
+
+def _in_order(field: Field, names: tuple[str, ...]) -> Field:
+    """Labels that go by name, numbered as these names are. Folders may be named by number."""
+    own, numbers = [*map(as_text, field.classes or ())], []
+    for name in own:
+        if name not in names and not (name.isdecimal() and int(name) < len(names)):
+            raise GradscopeError(
+                f"{field.label} has the class {name!r}, which is not among {listing(names)}.\n"
+                "Spell the classes alike, or list them all with --classes."
+            )
+        numbers.append(names.index(name) if name in names else int(name))
+    return replace(field, array=Renumbered(field.array, numbers), classes=names)
+
+
+def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log: Log) -> Field:
     """Number text labels, and make one-hot rows where the source could not hold them."""
     if is_text(field.array.dtype) and (field.flat or spec.loss != "other"):
         numbered = Numbered(field)
         field = replace(field, array=numbered, classes=numbered.names)
     width = spec.shape[-1] if spec.shape else 1
-    if field.classes:
+    if field.classes and names:
+        field = _in_order(field, names)
+    elif field.classes:
         numbering = listing(f"{name!r} = {number}" for number, name in enumerate(field.classes))
         log.note(f"{field.label}: classes are numbered in sorted order: {numbering}")
         if gaps := {"NA", "N/A", "#N/A", "n/a", "nan", "NaN", "?"} & set(field.classes):
@@ -69,21 +97,21 @@ def with_classes(field: Field, spec: Output, log: Log) -> Field:
                 f"{field.label}: {min(gaps)!r} counts as a class, but may mark a missing label."
             )
         if width and spec.loss != "other":
-            _check_count(field, field.classes, max(width, 2), log)
+            check_classes(field.label, field.classes, max(width, 2), log)
     single = fitted(field.array.shape[1:], ()) is not None and len(spec.shape) == 1
     wants_rows = bool(field.classes) or (field.flat and spec.loss == "categorical")
     if single and wants_rows and width and width > 1 and spec.loss not in ("sparse", "other"):
         log.note(f"{field.label}: class numbers are read as one-hot rows")
-        return replace(field, array=OneHot(field, width))
-    return field
+        field = replace(field, array=OneHot(field, width))
+    return replace(field, classes=field.classes or names)
 
 
-def _check_count(field: Field, names: tuple[str, ...], expected: int, log: Log) -> None:
-    counts = f"{field.label} names {len(names)} classes, but the model has {expected}"
+def check_classes(label: str, names: tuple[str, ...], expected: int, log: Log) -> None:
+    counts = f"{label} names {len(names)} classes, but the model has {expected}"
     if len(names) > expected:
         raise GradscopeError(
             f"{counts}: {listing(map(repr, names))}.\n"
             "Look for a misspelt name, or give class numbers as labels."
         )
     if len(names) < expected:
-        log.warn(f"{counts}, so their numbers may not be the model's. Give class numbers instead.")
+        log.warn(f"{counts}, so their numbers may not be the model's. List all with --classes.")

@@ -37,6 +37,10 @@ class Columns(Contents, ABC):
     def prepare(self, every_row: bool, log: Log) -> None:
         """Called before any array is made. Without `every_row`, the slice's rows are enough."""
 
+    def own_names(self) -> Field | None:
+        """Of the rows, where the table has them beside its columns."""
+        return None
+
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         options, labelled = self.options, [spec for spec in outputs if spec.loss]
         if options.split:
@@ -46,6 +50,11 @@ class Columns(Contents, ABC):
         weight_file = weight is not None and self._is_file(weight)
         x = self._given(options.x)
         taken = [column for columns in x.values() for column in columns]
+        ids = self._find(options.id)[:1] if options.id else []
+        if set(ids) & set(taken):
+            x = {name: [column for column in own if column not in ids] for name, own in x.items()}
+            log.note(f"{self._label(ids)}: names the rows, so it is no input")
+        taken += ids
         y = self._given([item for item in options.y if item not in y_files])
         if not options.y:
             y = self._usual_labels(labelled, taken, log)
@@ -53,14 +62,16 @@ class Columns(Contents, ABC):
         if weight is not None:
             weights = [] if weight_file else self._find(weight)
         label_columns = [column for columns in y.values() for column in columns]
-        x = x or self._usual_inputs(inputs, [*label_columns, *weights], log)
+        x = x or self._usual_inputs(inputs, [*label_columns, *weights, *ids], log)
 
         # Class numbers depend on all the names, and a file beside must match in length.
         text_labels = any(self.kinds[column] == "text" for column in label_columns)
         counted = text_labels or options.class_weight == "balanced"
         self.prepare(bool(labelled) and (counted or bool(y_files) or weight_file), log)
-        group, features = self._inputs(x, inputs, log)
-        selection = Selection(group, feature_names=features)
+        names = (
+            Field(self._label(ids), self.array(ids, (), "object", log)) if ids else self.own_names()
+        )
+        selection = Selection(self._inputs(x, inputs, log), names=names)
         if not labelled:
             return selection
         if weights:
@@ -134,6 +145,10 @@ class Columns(Contents, ABC):
         size = _size(spec)
         if choice and all(choice.values()) and (len(choice) > 1 or size == 1):
             return choice
+        unmatched = [spec for spec in inputs or () if not choice[spec.name]]
+        if len(choice) > 1 and len(unmatched) == 1:  # the numbers, beside some columns of text
+            taken = [*taken, *(column for columns in choice.values() for column in columns)]
+            return choice | {unmatched[0].name: self._usual_inputs(unmatched, taken, log)[""]}
         if len(choice) > 1:
             raise GradscopeError(
                 f"cannot tell which columns of {self.name} feed the inputs {listing(choice)}.\n"
@@ -165,7 +180,7 @@ class Columns(Contents, ABC):
         if kind == "number" and (ids := self._like_ids(columns)):
             log.warn(
                 f"{self._label(ids)}: taken as an input, but it looks like a row id. "
-                "Name the inputs with --x to leave it out, or to confirm it."
+                "Give it as --id, or confirm it with --x."
             )
         return {"": columns}
 
@@ -186,7 +201,7 @@ class Columns(Contents, ABC):
             or (unique and (counts or _ID.search(self.names[column])))
         ]
 
-    def _inputs(self, x: Choice, inputs: Inputs, log: Log) -> tuple[Group, tuple[str, ...] | None]:
+    def _inputs(self, x: Choice, inputs: Inputs, log: Log) -> Group:
         specs = {spec.name: spec for spec in inputs or ()}
         if list(x) == [""] and len(x[""]) == len(specs) > 1:
             x = {name: [column] for name, column in zip(specs, x[""], strict=True)}
@@ -194,10 +209,7 @@ class Columns(Contents, ABC):
         for name, columns in x.items():
             spec = next(iter(specs.values())) if len(specs) == 1 else named(specs, name)
             fields[name] = self._input(columns, spec or Input(name), log)
-        if len(x) > 1:
-            return fields, None
-        ((name, columns),) = x.items()
-        return fields if name else fields[""], tuple(self.names[column] for column in columns)
+        return fields[""] if list(x) == [""] else fields
 
     def _input(self, columns: list[int], spec: Input, log: Log) -> Field:
         shape: tuple[int, ...] = (len(columns),)

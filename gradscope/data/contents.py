@@ -41,16 +41,19 @@ class Contents:
             x_keys, split = self._find_inputs(inputs, log)
         used = list(x_keys.values()) if isinstance(x_keys, dict) else x_keys
         x = self._fields(x_keys)
-        if not any(spec.loss for spec in outputs):
-            return Selection(x)
         split = split or next(filter(None, map(keys.qualifier, used)), "")
+        names = None
+        if key := self.options.id:
+            names = self.field(next(iter(keys.spelled(self.arrays, [key], split)), key))
+        if not any(spec.loss for spec in outputs):
+            return Selection(x, names=names)
         free = [key for key in self.arrays if key not in used]
         y: Group | None = self.assign(self.options.y, outputs, "--y", self.field)
         weights = self.given_weights() or self._find_weights(free, outputs, split, log)
         if y is None:
             y = self._find_labels(free, outputs, split, len(used), log)
         missing = f"none are found in {self.name}.\n{self._offer('--y KEY or --y FILE.npy')}"
-        return Selection(x, y, weights, missing)
+        return Selection(x, y, weights, missing, names)
 
     def field(self, key: str) -> Field:
         """The array that the user named: a key, or a .npy file beside the data."""
@@ -131,7 +134,7 @@ class Contents:
         found = {split: hit for split in splits if (hit := self._inputs_in(split, specs))}
         if not found and not self.options.split and len(specs) == 1:
             rest = [key for key in self.arrays if not keys.has_role(key, NOT_INPUTS)]
-            rest = [key for key in rest if key not in self.options.y]
+            rest = [key for key in rest if key not in (*self.options.y, self.options.id)]
             if len(rest := self._fitting(rest, specs[0])) == 1:
                 found = {keys.qualifier(rest[0]): rest}
         if not found:
@@ -161,7 +164,9 @@ class Contents:
             return _several(list(self.arrays), [spec.name for spec in specs], "x", split, 0)
         name = specs[0].name
         for names in ([name], ["x"], [f"x/{name}"], keys.INPUTS, ["arr_0"]):
-            if found := keys.spelled(self.arrays, names, split):
+            if found := keys.spelled(
+                [k for k in self.arrays if k != self.options.id], names, split
+            ):
                 if len(chosen := self._fitting(found, specs[0])) != 1:
                     raise self._unclear(found, "the input", "--x")
                 return chosen

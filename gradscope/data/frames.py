@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 
-from gradscope.data.arrays import Array, MemoryArray
+from gradscope.data.arrays import Array, Field, MemoryArray
 from gradscope.data.columns import Columns
 from gradscope.data.log import Log
 from gradscope.data.options import DataOptions
@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 
 def is_frame(data: object) -> "TypeGuard[DataFrame]":
     return hasattr(data, "columns") and hasattr(data, "iloc")
+
+
+def index_of(frame: "DataFrame", name: str) -> Field | None:
+    """Its own index. One that only counts the rows names nothing."""
+    index = frame.index
+    if index.dtype.kind == "i" and index.name is None and (index == np.arange(len(index))).all():
+        return None
+    return Field(f"the index of {name}", MemoryArray(index.to_flat_index().to_numpy(object)))
 
 
 class Frame(Columns):
@@ -36,6 +44,9 @@ class Frame(Columns):
             "number" if own.kind in "biuf" or inner.kind in "biuf" else "text"
             for own, inner in zip(frame.dtypes, dtypes, strict=True)
         ]
+
+    def own_names(self) -> Field | None:
+        return index_of(self.frame, self.name)
 
     def array(self, columns: list[int], shape: tuple[int, ...], dtype: str, log: Log) -> Array:
         return MemoryArray(self.values(self.frame.iloc[:, columns], columns, shape, dtype))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from gradscope.data import keys
 from gradscope.data.arrays import Array, Field, Group, MemoryArray
 from gradscope.data.contents import NOT_INPUTS, Contents, Inputs
+from gradscope.data.frames import index_of, is_frame
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.options import DataOptions
@@ -108,12 +110,14 @@ class Arranged(Contents):
                 f"the data is a tuple of {len(parts)} items, not (x,), (x, y) or "
                 "(x, y, sample_weight).\nPut several inputs in a list or a dict: ([a, b], y)."
             )
-        if options.x or options.y or options.sample_weight or options.split:
+        if options.x or options.y or options.sample_weight or options.split or options.id:
             raise GradscopeError(
-                "x=, y=, sample_weight= and split= choose among named arrays, and this data has "
-                "none.\nPass a dict or a file, or leave them out and pass (x, y, sample_weight)."
+                "x=, y=, id=, sample_weight= and split= choose among named arrays, and this data "
+                "has none.\n"
+                "Pass a dict or a file, or leave them out and pass (x, y, sample_weight)."
             )
-        self.selection = to_selection(*parts)
+        names = index_of(parts[0], "x") if is_frame(parts[0]) else None
+        self.selection = replace(to_selection(*parts), names=names)
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         return self.selection
@@ -136,14 +140,15 @@ class Keyed(Contents):
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         if inputs is None and not self.options.x and not self.options.split:
-            taken = (*self.options.y, self.options.sample_weight)
+            taken = (*self.options.y, self.options.sample_weight, self.options.id)
             rest = [k for k in self.arrays if k not in taken and not keys.has_role(k, NOT_INPUTS)]
             labelled = len(rest) < len(self.arrays)
             usual = ("x", "arr_0", *(keys.INPUTS if labelled and len(rest) == 1 else ()))
             if rest and not any(
                 keys.has_role(key, usual) or keys.qualifier(key) in keys.SPLIT_NAMES for key in rest
             ):
-                return Selection({key.removeprefix("x/"): self.field(key) for key in rest})
+                names = self.field(self.options.id) if self.options.id else None
+                return Selection({k.removeprefix("x/"): self.field(k) for k in rest}, names=names)
         return super().select(inputs, outputs, log)
 
 

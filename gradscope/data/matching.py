@@ -21,7 +21,7 @@ class Selection:
     y: Group | None = None
     weights: Group | None = None
     no_labels: str = "the data has none. Pass it as (x, y)."  # ends "the loss needs labels, but"
-    feature_names: tuple[str, ...] | None = None
+    names: Field | None = None  # of the rows
 
 
 def _slots(group: Group | None) -> list[Field | None]:

@@ -3,14 +3,15 @@
 import builtins
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gradscope.data import limits
+from gradscope.data.arrays import Array, as_text
 from gradscope.data.log import Log
 from gradscope.errors import GradscopeError
-from gradscope.options import ClassWeight
+from gradscope.options import ClassWeight, Keys, Rows
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class DataOptions:
     seed: int = 0
     encoding: str | None = None
     class_weight: ClassWeight | None = None
+    id: str | None = None
+    classes: Keys | None = None
+    rows: Rows | None = None
 
 
 def parse_scale(scale: float | str | None) -> float | None:
@@ -84,8 +88,43 @@ def check_options(options: DataOptions) -> None:
             raise GradscopeError(f"--{name} must be a whole number from {least} up, not {value!r}.")
 
 
-def choose_rows(total: int, options: DataOptions, name: str, log: Log) -> np.ndarray:
-    """Row numbers in ascending order: the slice, then a seeded sample of it."""
+def wants_wrong(options: DataOptions) -> bool:
+    return isinstance(options.rows, str) and options.rows == "wrong"
+
+
+def sampled(rows: np.ndarray, options: DataOptions) -> np.ndarray:
+    count = min(len(rows), options.sample or len(rows))
+    return rows[np.sort(np.random.default_rng(options.seed).choice(len(rows), count, False))]
+
+
+def _listed(given: Rows, among: range, names: Array | None, name: str) -> np.ndarray:
+    items = given.split(",") if isinstance(given, str) else np.ravel(given).tolist()
+    items = [as_text(str(item)).strip() for item in items]
+    numbers = {int(item) for item in items if item.isdecimal()}
+    unknown = {item for item in items if not item.isdecimal()}
+    for rows, values in names.blocks(among) if names and unknown else ():
+        found = {
+            row: text for row, text in zip(rows.tolist(), values, strict=True) if text in unknown
+        }
+        numbers, items = numbers | found.keys(), [n for n in items if n not in found.values()]
+    if wrong := [n for n in items if not n.isdecimal() or int(n) not in among] or (
+        [""] if not numbers else []
+    ):
+        span = f"the rows of {name} to choose from are {among[0]:,} to {among[-1]:,}"
+        raise GradscopeError(
+            f"--rows cannot hold {wrong[0]!r}: {span}.\n"
+            "Give row numbers or names with commas between them, or --rows wrong."
+        )
+    return np.array(sorted(numbers))
+
+
+def choose_rows(
+    total: int, options: DataOptions, name: str, names: Array | None, log: Log
+) -> np.ndarray:
+    """Row numbers in ascending order: the slice, those of it that are listed, then a sample.
+
+    Which rows are wrong takes the model, so that choice and its sample come later.
+    """
     wanted = parse_slice(options.slice)
     rows = range(total)[wanted]
     if not rows:
@@ -94,6 +133,10 @@ def choose_rows(total: int, options: DataOptions, name: str, log: Log) -> np.nda
         )
     if wanted.stop is not None and wanted.stop > total:
         log.note(f"{name} has only {total:,} rows, so the slice ends there")
+    if wants_wrong(options):
+        options = replace(options, sample=None)
+    elif options.rows is not None:
+        return sampled(_listed(options.rows, rows, names, name), options)
     count = min(len(rows), options.sample or len(rows))
     if count > limits.ROWS:
         raise GradscopeError(

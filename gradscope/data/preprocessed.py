@@ -56,7 +56,7 @@ class Preprocessed(Contents):
         ]
         log.note(f"{texts.label}: passed through the model's preprocessor")
         roles = [*groups[1:], *[chosen.y, chosen.weights][len(groups) - 1 :]]
-        return Selection(groups[0], roles[0], roles[1], chosen.no_labels)
+        return Selection(groups[0], roles[0], roles[1], chosen.no_labels, chosen.names)
 
 
 def holds_text(contents: Contents) -> bool:

@@ -1,25 +1,30 @@
 """An opened source of data, before and after the model's signature is known."""
 
+import math
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gradscope.data.alignment import Fields, aligned
-from gradscope.data.arrays import is_text
+from gradscope.data.arrays import Array, Field, Names, is_text
 from gradscope.data.batches import Data, input_adapters, reading
+from gradscope.data.classes import with_classes
 from gradscope.data.contents import Contents
 from gradscope.data.formats import open_file
 from gradscope.data.formats.table import Table
 from gradscope.data.frames import Frame, is_frame
+from gradscope.data.lists import class_names
 from gradscope.data.live import open_live
 from gradscope.data.log import Log
 from gradscope.data.matching import count_rows, match, match_inputs, members
 from gradscope.data.options import DataOptions, check_options, choose_rows, parse_scale, parse_slice
 from gradscope.data.preprocessed import Preprocessed, Preprocessor, holds_text
 from gradscope.data.streams import Stream, is_stream
+from gradscope.errors import GradscopeError
 from gradscope.spec import Input, Output, Signature
 
 
@@ -80,18 +85,52 @@ class Source:
             x, y, weights = match(selection, signature)
             fields = aligned(x, like[0], log), aligned(y, like[1], log), weights
             total = count_rows([field for role in fields for field in role if field])
-            return Data(
+            names = _row_names(selection.names, x[0]) if selection.names else None
+            data = Data(
                 signature,
                 fields,
-                choose_rows(total, self._options, contents.name, log),
+                choose_rows(total, self._options, contents.name, names, log),
                 log,
-                scale=self._scale,
-                class_weight=self._options.class_weight,
+                options=self._options,
+                names=names,
                 files=contents.files,
                 live=self._live,
-                feature_names=selection.feature_names,
                 close=self.close,
             )
+        if signature.labels == "unused" and signature.outputs and signature.outputs[0].classes:
+            truth = self.truth(signature.inputs, signature.outputs[0].name)
+            if truth and truth.array.shape[0] >= total:
+                data.truth, data.class_names = truth, data.class_names or truth.classes
+                if (
+                    len(data.class_names or ()) not in (0, signature.outputs[0].classes)
+                    and not self._options.classes
+                ):
+                    data.truth = data.class_names = None  # their numbers need not be the model's
+        return data
+
+    def class_names(self, inputs: tuple[Input, ...] | None, output: str) -> tuple[str, ...]:
+        truth = self.truth(inputs, output)
+        return class_names(self._options.classes) or (truth and truth.classes) or ()
+
+    def truth(self, inputs: tuple[Input, ...] | None, output: str) -> Field | None:
+        """Labels that are only shown, so whatever is wrong with them is no error."""
+        spec, log = Output(output, (), "other"), Log()
+        with suppress(GradscopeError), reading(self._contents.name):
+            for field in members(self._contents.select(inputs, (spec,), log).y or [])[:1]:
+                count_rows([field])
+                return with_classes(
+                    replace(field, flat=True), spec, class_names(self._options.classes), log
+                )
+        return None
+
+
+def _row_names(names: Field, x: Field) -> Array:
+    count_rows([x, names])
+    if math.prod(names.array.shape[1:]) > 1:
+        raise GradscopeError(
+            f"--id needs one value a row, and {names.label} has {names.array.shape[1:]}."
+        )
+    return Names(names.array)
 
 
 def open_source(data: Any, options: DataOptions) -> Source:

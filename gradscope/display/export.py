@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.display.text import safe
-from gradscope.errors import GradscopeError
+from gradscope.display.frames import blocks_of
 from gradscope.store import Result
 from gradscope.store.result import main_tensors
+from gradscope.text import safe
 
-SPREADSHEET_COLUMNS = 16_384
-_CELLS_AT_ONCE = 100_000
 # Where a spreadsheet would start a formula. Some split cells at semicolons, even inside quotes.
 _FORMULA = re.compile(r'(^|;)(?=[\s"]*[=+\-@＝＋－＠])')
 
@@ -54,52 +52,18 @@ def _finite(value: Any) -> Any:
 
 
 def csv_lines(result: Result, name: str | None = None) -> Iterator[str]:
-    """The per-example table, or one tensor with a line for each index of its first axis."""
-    columns = _example_columns(result) if name is None else _tensor_columns(result, name)
-    headings = [
-        heading + "".join(f"[{i}]" for i in index)
-        for heading, array in columns.items()
-        for index in np.ndindex(array.shape[1:])
-    ]
-    yield ",".join(map(_text_cell, headings)) + "\n"
-    rows = len(next(iter(columns.values())))
-    step = max(64, _CELLS_AT_ONCE // max(1, len(headings)))
-    for start in range(0, rows, step):
-        cells = np.hstack([_cells(array[start : start + step]) for array in columns.values()])
-        yield "".join(",".join(row) + "\n" for row in cells.tolist())
+    """The table that `Result.to_pandas` gives."""
+    for number, block in enumerate(blocks_of(result, name)):
+        if not number:
+            yield ",".join(map(_text_cell, block)) + "\n"
+        cells = [_cells(column) for column in block.values()]
+        yield "".join(",".join(row) + "\n" for row in zip(*cells, strict=True))
 
 
-def _example_columns(result: Result) -> dict[str, Any]:
-    columns = {
-        entry["name"] if group == "examples" else f"{group}/{entry['name']}": result[entry["path"]]
-        for group in ("examples", "scores", "norms")
-        for entry in result.tensors
-        if entry["group"] == group and len(entry["shape"]) == 1
-    }
-    if not columns:
-        raise GradscopeError(
-            f"{result.path} has no per-example table.\n"
-            "Name a tensor to export, as in: gradscope show RESULT NAME --csv"
-        )
-    return dict(sorted(columns.items(), key=lambda column: column[0] != "index"))
-
-
-def _tensor_columns(result: Result, name: str) -> dict[str, Any]:
-    array = result[name]
-    if (count := math.prod(array.shape[1:])) > SPREADSHEET_COLUMNS:
-        raise GradscopeError(
-            f"'{name}' would need {count:,} columns, and a spreadsheet has "
-            f"{SPREADSHEET_COLUMNS:,}.\nLeave out the name for the per-example table, or read the "
-            "tensor with gradscope.open."
-        )
-    return {name: array if array.shape else np.asarray(array)[None]}
-
-
-def _cells(block: np.ndarray) -> np.ndarray:
-    block = block.reshape(len(block), -1)
-    if block.dtype == object:
-        return np.frompyfunc(_text_cell, 1, 1)(block)
-    return block.astype(str).astype(object)
+def _cells(column: np.ndarray) -> list[str]:
+    if column.dtype != object:
+        return list(column.astype(str).tolist())
+    return [_text_cell(v) if isinstance(v, str) else "" if v is None else str(v) for v in column]
 
 
 def _text_cell(text: str) -> str:

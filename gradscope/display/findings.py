@@ -7,8 +7,8 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from gradscope.display.text import counted, labelled, plain
 from gradscope.store import Result
+from gradscope.text import counted, labelled, plain
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 _ROWS_SHOWN = 10
@@ -41,4 +41,6 @@ def headline(finding: dict[str, Any]) -> Text:
 def rows_text(finding: dict[str, Any], full: bool) -> str:
     shown = finding["examples"][: None if full else _ROWS_SHOWN]
     more = finding.get("example_count", len(finding["examples"])) - len(shown)
+    if names := finding.get("example_names"):
+        shown = [f"{row} ({name})" for row, name in zip(shown, names, strict=False)]
     return ", ".join(map(str, shown)) + (f" and {more:,} more" if more else "")

@@ -8,10 +8,10 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from gradscope.display.summary import MOST_ROWS
-from gradscope.display.text import counted, labelled, number, plain, table
 from gradscope.errors import listing
 from gradscope.store import Result
 from gradscope.store.result import main_tensors, missing_tensors
+from gradscope.text import counted, labelled, number, plain, table
 
 _BARS = "▁▂▃▄▅▆▇"  # an odd number, so that a flat line lies within the middle one
 _BESIDE_TREND = 66  # columns that the rest of a row usually takes

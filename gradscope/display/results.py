@@ -1,5 +1,6 @@
 """Printing a whole result: a heading, its command's table, then notes and warnings."""
 
+import io
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -7,16 +8,17 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
+from gradscope.display.explanations import input_table
 from gradscope.display.findings import findings_table
 from gradscope.display.history import history_table
 from gradscope.display.scores import influence_table, rank_table
 from gradscope.display.shapes import shapes_table
 from gradscope.display.summary import gradient_table
-from gradscope.display.text import Terminal, counted, labelled, plain
+from gradscope.errors import size_text
 from gradscope.store import Result
 from gradscope.store.lazy import blocks
 from gradscope.store.result import main_tensors
-from gradscope.store.space import size_text
+from gradscope.text import Terminal, counted, labelled, plain
 
 # A renderer takes the result, the terminal's width, and whether to list every row.
 Renderer = Callable[[Result, int, bool], Iterable[RenderableType]]
@@ -25,8 +27,8 @@ Renderer = Callable[[Result, int, bool], Iterable[RenderableType]]
 RENDERERS: dict[str, tuple[str, Renderer]] = {
     "aggregate": ("Aggregate gradients", gradient_table),
     "per-example": ("Per-example gradients", gradient_table),
-    "intermediate": ("Intermediate gradients", gradient_table),
-    "input": ("Input gradients", gradient_table),
+    "intermediate": ("Intermediate gradients", input_table),
+    "input": ("Input gradients", input_table),
     "shapes": ("Gradient shapes", shapes_table),
     "track": ("Gradient history", history_table),
     "history": ("Gradient history", history_table),
@@ -36,22 +38,34 @@ RENDERERS: dict[str, tuple[str, Renderer]] = {
 }
 
 
-def print_result(result: Result, full: bool = False, said: Collection[str] = ()) -> None:
-    """Print to stdout, leaving out the notes that the reader has just seen."""
-    terminal = Terminal()
+def sections(
+    result: Result, width: int, full: bool = False, said: Collection[str] = ()
+) -> list[list[RenderableType]]:
+    """Without the notes that the reader has just seen."""
     command = result.attrs.get("command", "")
     title, renderer = RENDERERS.get(command, (command, gradient_table))
-    sections = [
-        heading(result, title),
-        renderer(result, terminal.width, full),
-        [labelled("Note:", note, "cyan") for note in result.notes if note not in said],
-        warnings(result),
-    ]
-    for i, section in enumerate(filter(None, map(list, sections))):
+    notes = [labelled("Note:", note, "cyan") for note in result.notes if note not in said]
+    parts = heading(result, title), renderer(result, width, full), notes, warnings(result)
+    return [section for part in parts if (section := list[RenderableType](part))]
+
+
+def as_text(result: Result) -> str:
+    _print(Terminal(file=(text := io.StringIO())), result)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _print(
+    terminal: Terminal, result: Result, full: bool = False, said: Collection[str] = ()
+) -> None:
+    for i, section in enumerate(sections(result, terminal.width, full, said)):
         if i:
             terminal.print()
         for part in section:
             terminal.print(part)
+
+
+def print_result(result: Result, full: bool = False, said: Collection[str] = ()) -> None:
+    _print(terminal := Terminal(), result, full, said)
     if result.path:
         size = size_text(result.path.stat().st_size)
         terminal.print()

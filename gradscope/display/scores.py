@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from gradscope.display.text import number, plain, table
 from gradscope.errors import listing
 from gradscope.store import Result
+from gradscope.text import number, plain, table
 
 Record = dict[str, Any]
 
@@ -22,6 +22,7 @@ def rank_table(result: Result, width: int, full: bool) -> Iterator[RenderableTyp
     columns: dict[str, Any] = {
         "rank": [str(place) for place in range(1, len(top) + 1)],
         "row": [str(record["row"]) for record in top],
+        "name": [record.get("name") or "" for record in top],
         by: [number(record["score"]) for record in top],
         objective_name(result): [number(record["loss"]) for record in top],
         "label": [value_text(record["label"]) for record in top],
@@ -34,16 +35,17 @@ def influence_table(result: Result, width: int, full: bool) -> Iterator[Renderab
     queries = result.records.get("queries", [])
     shown = queries if full else queries[:MOST_QUERIES]
     for query in shown:
-        facts = [f"{name} {value_text(query[name])}" for name in ("label", "prediction")]
-        facts = [fact for fact in facts if not fact.endswith(" ")]
-        facts.append(f"{objective_name(result)} {number(query['loss'])}")
-        yield plain(f"Query row {query['row']}: {', '.join(facts)}", "bold")
+        yield plain(f"Query r{caption(result, query)[1:]}", "bold")
         pairs = list(zip_longest(query["helps"], query["hurts"]))
         if pairs:
             helps, hurts = zip(*pairs, strict=True)
             # A space keeps the two sides' headings distinct.
             columns = _side("helps", helps, "") | _side("   hurts", hurts, " ")
-            yield table(columns, width, right=[name for name in columns if "label" not in name])
+            yield table(
+                columns,
+                width,
+                right=[name for name in columns if name.strip() not in ("label", "name")],
+            )
         else:
             yield Text("No example helps or hurts it: its scores are all zero or not finite.")
         yield Text()
@@ -55,13 +57,36 @@ def influence_table(result: Result, width: int, full: bool) -> Iterator[Renderab
 def _side(title: str, records: tuple[Record | None, ...], pad: str) -> dict[str, Any]:
     return {
         f"{title}: row": [str(record["row"]) if record else "" for record in records],
+        f"name{pad}": [(record or {}).get("name") or "" for record in records],
         f"{pad}score": [number(record["score"]) if record else "" for record in records],
         f"label{pad}": [value_text(record["label"]) if record else "" for record in records],
     }
 
 
+def row_title(record: Record) -> str:
+    return str(record.get("name") or f"row {record['row']}")
+
+
+def facts(result: Result, record: Record) -> dict[str, str]:
+    """What a caption says of an example beside its name."""
+    found = {"label": record.get("label"), "prediction": record.get("prediction")}
+    if record.get("class", found["prediction"]) != found["prediction"]:
+        found["explaining"] = record["class"]
+    said = {name: value_text(value) for name, value in found.items() if value is not None}
+    return said | (
+        {objective_name(result): number(record["loss"]).plain} if "loss" in record else {}
+    )
+
+
+def caption(result: Result, record: Record) -> str:
+    name = f" ({record['name']})" if record.get("name") else ""
+    said = ", ".join(" ".join(fact) for fact in facts(result, record).items())
+    return f"Row {record['row']}{name}: {said}"
+
+
 def objective_name(result: Result) -> str:
-    return "loss" if result.attrs.get("options", {}).get("of", "loss") == "loss" else "objective"
+    of = result.attrs.get("options", {}).get("of", "loss")
+    return "loss" if of in ("loss", "step") else "score" if of.startswith("class:") else "objective"
 
 
 def value_text(value: Any) -> str:
@@ -72,5 +97,5 @@ def value_text(value: Any) -> str:
 
 
 def is_wrong(record: Record) -> bool:
-    label = record["label"]
-    return isinstance(label, int | str | list) and label != record["prediction"]
+    label = record.get("label")
+    return isinstance(label, int | str | list) and label != record.get("prediction", label)

@@ -6,9 +6,9 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from gradscope.display.text import counted, labelled, plain, shape_text, table
+from gradscope.errors import size_text
 from gradscope.store import Result
-from gradscope.store.space import size_text
+from gradscope.text import counted, labelled, plain, shape_text, table
 
 _KINDS = {
     "dense": Text("dense"),

@@ -8,11 +8,10 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from gradscope.display.text import counted, labelled, number, plain, shape_text, table
-from gradscope.errors import listing
+from gradscope.errors import listing, size_text
 from gradscope.store import Result
 from gradscope.store.result import main_tensors, missing_tensors
-from gradscope.store.space import size_text
+from gradscope.text import counted, labelled, number, plain, shape_text, table
 
 Entry = dict[str, Any]
 

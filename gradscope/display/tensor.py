@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from gradscope.display.text import Terminal, counted, number, plain, safe, shape_text, table
+from gradscope.text import Terminal, counted, number, plain, safe, shape_text, table
 
 _MOMENTS = {
     "min": "min",

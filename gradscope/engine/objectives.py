@@ -22,10 +22,11 @@ class Objective:
 
     labels: Literal["required", "optional", "unused"] = "unused"
     layers: tuple[str, ...] = ()  # layers whose outputs it reads
+    scores = False  # whether it takes the first output for a classifier's
 
     def __init__(self, structure: Structure) -> None:
         self.structure, self.network = structure, structure.network
-        self.description = self.network.settings.of
+        self.description = self.network.settings.named or self.network.settings.of
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.losses: list[losses.OutputLoss | None] = [None] * len(structure.run.outputs)
@@ -48,15 +49,25 @@ class Objective:
 
     def _output(self, position: int) -> Output:
         tensor, loss = self.structure.run.outputs[position], self.losses[position]
+        found, shape = (
+            self.structure.endings[position],
+            tuple(getattr(tensor, "shape", None) or ())[1:],
+        )
+        width = shape[found.axis if found else -1] if shape else 1
+        kinds = ("sparse", "categorical", "binary")
+        classifies = (loss.kind in kinds if loss and loss.kind != "other" else found) or (
+            self.scores and not position
+        )
         return Output(
             self.structure.output_names[position],
-            tuple(getattr(tensor, "shape", None) or ())[1:],
+            shape,
             loss.kind if loss else "other" if self._takes_unknown_labels(position) else None,
             loss.argument("from_logits") if loss else None,
             loss.argument("ignore_class") if loss else None,
-            found.activation if (found := self.structure.endings[position]) else None,
+            found.activation if found else None,
             is_float(tensor) and is_unbounded(tensor),
             bool(loss and loss.name == "ctc"),
+            max(2, width) if classifies and width else None,
         )
 
     def _takes_unknown_labels(self, position: int) -> bool:
@@ -180,6 +191,8 @@ class NoLoss(GradscopeError):
 
 class ClassScore(Objective):
     """A class's score in the first output, before a final softmax or sigmoid."""
+
+    scores = True
 
     def __init__(self, structure: Structure, which: str) -> None:
         super().__init__(structure)

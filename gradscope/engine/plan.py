@@ -117,6 +117,10 @@ def _values(
     for place, site in sites.items():
         if request.values and site.tensors:
             results.values[place] = _as_row(site.padded(tf.cast(site.value, dtype)))
+        if request.values and site.ids is not None:
+            # Shifted, so that padding is no id.
+            ids = site.padded(tf.cast(site.ids, tf.int32)[..., None] + 1)[..., 0] - 1
+            results.ids[place] = _as_row(ids)
     for name, output in zip(objective.structure.output_names, run.outputs, strict=True):
         if request.outputs and is_float(output):
             results.outputs[name] = _as_row(tf.cast(output, dtype))

@@ -63,6 +63,7 @@ class Results:
     projected: tf.Tensor | None = None
     sites: dict[Place, tf.Tensor] = field(default_factory=dict)
     values: dict[Place, tf.Tensor] = field(default_factory=dict)
+    ids: dict[Place, tf.Tensor] = field(default_factory=dict)  # behind the values at embeddings
     classes: tf.Tensor | None = None
     outputs: dict[str, tf.Tensor] = field(default_factory=dict)
     # Until the request has `sizes`, the shapes at those places are all that is computed.

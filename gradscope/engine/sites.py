@@ -21,6 +21,7 @@ class Site:
     like: tf.Tensor | None = None  # what they are copies of, where that has no gradient itself
     note: str = ""
     reason: str = ""  # why there is no gradient, where that is plain without differentiating
+    ids: tf.Tensor | None = None  # where the value is their embedding
     uneven: bool = False  # it is as long as the row, or as the row's text
     size: graphs.Shape | None = None  # what such a one is padded to
 
@@ -48,7 +49,13 @@ def hooks_for(objective: Objective, request: Request, feed: Feed) -> Hooks:
         for name, call in structure.stand_ins(port.name).items()
         if name in feed.embedded
     }
-    return replace(structure.hooks, watched={*request.layers, *objective.layers}, replaced=replaced)
+    encoders = {
+        layer
+        for port in structure.inputs
+        for layer, _ in (structure.stand_ins(port.name).values() if request.inputs else ())
+    }
+    watched = {*request.layers, *objective.layers}
+    return replace(structure.hooks, watched=watched, replaced=replaced, encoders=encoders)
 
 
 def find_sites(
@@ -122,13 +129,15 @@ def _logits_read(run: Forward, output: tf.Tensor, values: list[tf.Tensor]) -> tf
 
 def _input_sites(run: Forward, structure: Structure, name: str, x: tf.Tensor) -> dict[str, Site]:
     if embeddings := structure.stand_ins(name):
-        return {
-            site: Site(
-                run.calls[layer][number].outputs[:1],
-                note=f"token ids have no gradient: taken at the output of {layer}",
+        found = {}
+        for site, (layer, number) in embeddings.items():
+            call = run.calls[layer][number]
+            ids = None if dialect.is_encoder(call.layer) else call.input
+            note = f"{'categories' if ids is None else 'token ids'} have no gradient"
+            found[site] = Site(
+                call.outputs[:1], note=f"{note}: taken at the output of {layer}", ids=ids
             )
-            for site, (layer, number) in embeddings.items()
-        }
+        return found
     if is_float(x):
         return {name: Site([x])}
     floats = [c for c in graphs.copies(x) if is_float(c) and not is_float(c.op.inputs[0])]

@@ -1,5 +1,6 @@
 """A first trace on a batch of one, to learn what the model takes, gives and does."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -110,7 +111,7 @@ class Structure:
         return replace(port, vocabulary=min(sizes, default=None), rescales=rescales)
 
     def stand_ins(self, name: str) -> dict[str, tuple[str, int]]:
-        """For an input of ids, the (layer, call number) of each embedding that stands in for it."""
+        """For ids or categories, the (layer, call number) of each embedding or encoding."""
         if name not in self._stand_ins:
             x = self.run.feed.x[[port.name for port in self.inputs].index(name)]
             self._stand_ins[name] = numbered(name, self._embeddings(x))
@@ -120,15 +121,20 @@ class Structure:
         if is_float(x) and graphs.has_gradient_path(x, self.run.outputs):
             return []
         reached = graphs.downstream([x])
-        return [
-            (layer, number)
-            for layer, calls in self.run.calls.items()
-            for number, call in enumerate(calls)
-            if dialect.is_a(call.layer, "Embedding")
-            and is_float(call.outputs[0])
-            and call.input.op in reached
-            and call.outputs[0].shape.rank == call.input.shape.rank + 1  # not a tied output layer
-        ]
+        # A cross of several inputs is counted once, with the first.
+        before = graphs.downstream(itertools.takewhile(lambda t: t is not x, self.run.feed.x))
+        found = []
+        for layer, calls in self.run.calls.items():
+            for number, call in enumerate(calls):
+                output = next(iter(call.outputs), None)
+                if output is None:
+                    continue
+                if dialect.is_encoder(call.layer) and isinstance(output, tf.Tensor):
+                    found += [(layer, number)] * (output.op in reached and output.op not in before)
+                elif dialect.is_a(call.layer, "Embedding") and is_float(output):
+                    looks_up = output.shape.rank == call.input.shape.rank + 1  # not a tied output
+                    found += [(layer, number)] * (looks_up and call.input.op in reached)
+        return found
 
     @property
     def has_own_terms(self) -> bool:

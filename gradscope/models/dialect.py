@@ -28,6 +28,13 @@ def is_a(layer: Any, *class_names: str) -> bool:
     return any(isinstance(layer, getattr(layers, name, ())) for name in class_names)
 
 
+def is_encoder(layer: Any) -> bool:
+    """Whether it turns categories into one-hot rows, counts or the like."""
+    kinds = "CategoryEncoding Discretization HashedCrossing Hashing IntegerLookup StringLookup"
+    mode = getattr(layer, "output_mode", None) or getattr(layer, "_output_mode", "int")
+    return mode != "int" and is_a(layer, "TextVectorization", *kinds.split())
+
+
 def plain_type(layer: Any) -> str | None:
     """The class name of a built-in layer that computes just what its class says."""
     name = type(layer).__name__

@@ -65,6 +65,7 @@ class Hooks:
     watched: Collection[str] = ()
     # Values that replace the output of (layer, call number).
     replaced: Mapping[tuple[str, int], tf.Tensor] = field(default_factory=dict)
+    encoders: Collection[str] = ()  # layers whose whole numbers are passed on as floats
     # Positions among the add_loss terms of those that do not depend on the data.
     constant_terms: Collection[int] = ()
     with_penalty: bool = False
@@ -175,6 +176,8 @@ class Forward:
             result = function(*args, **kwargs)
         finally:
             self._open.pop()
+        if name in self.hooks.encoders and not dialect.is_float(result):
+            result = tf.cast(result, self.network.dtype)
         replacement = self.hooks.replaced.get((name, len(self.calls[name])))
         if replacement is not None:
             if None in tuple(result.shape) and replacement.shape.rank == result.shape.rank:

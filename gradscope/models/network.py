@@ -20,6 +20,7 @@ class Settings:
     from_logits: bool | None = None
     training: bool = False
     seed: int = 0
+    named: str | None = None  # `of` as the user gave it, where a class goes by name
     loss_problem: str | None = None  # why the saved loss could not be loaded
     # A row of the labels, where the model does not say what it takes.
     labels: list[np.ndarray] | dict[str, np.ndarray] = field(default_factory=list)

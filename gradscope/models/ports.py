@@ -78,6 +78,11 @@ def output_names(model: Any, outputs: Any) -> list[str]:
     return ["output"] if count == 1 else [f"output_{position}" for position in range(count)]
 
 
+def first_output_name(model: Any) -> str:
+    """As far as it is known before the model is called."""
+    return str(next(iter(getattr(model, "output_names", None) or ()), "output"))
+
+
 def _input_structure(model: Any) -> Any:
     if dialect.is_keras2(model):
         return getattr(model, "_nested_inputs", None)

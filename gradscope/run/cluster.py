@@ -11,6 +11,7 @@ from gradscope.errors import GradscopeError
 from gradscope.options import Options
 from gradscope.run.connection import connected, import_ray
 from gradscope.run.job import Job, Steps
+from gradscope.run.options import progress_of
 from gradscope.run.worker import Assignment, Worker
 from gradscope.store.target import Stopped
 
@@ -138,5 +139,5 @@ def _in_order(
 
 
 def _say(options: Options, text: str) -> None:
-    if options["progress"]:
-        options["progress"].note(text)
+    if progress := progress_of(options):
+        progress.note(text)

@@ -41,8 +41,8 @@ def run(
         nbytes = job.nbytes()
         writer.check_space(nbytes, job.cheaper)
         recorder = _Recorder(writer, setup, witness(job) if options["output"] else {})
-        if options["progress"]:
-            options["progress"].start(len(setup.data), nbytes, writer.done)
+        if setup.progress:
+            setup.progress.start(len(setup.data), nbytes, writer.done)
         totals = recorder.take(
             cluster.cluster_steps(job, arguments, writer.done)
             if spread
@@ -100,10 +100,12 @@ class _Recorder:
         return self._reached[1]
 
     def _record(self, start: int, stop: int, step: Step) -> None:
-        self._writer.write_rows(start, step.rows)
+        names = self._setup.data.names(self._setup.data.index[start:stop])
+        named = {} if names is None else {("examples", "name"): names}
+        self._writer.write_rows(start, step.rows | named)
         self._reached = stop, merged(self._reached[1], step.totals)
-        if self._setup.options["progress"]:
-            self._setup.options["progress"].advance(stop - start)
+        if self._setup.progress:
+            self._setup.progress.advance(stop - start)
         if time.monotonic() >= self._due and stop < len(self._setup.data):
             self._checkpoint()
 

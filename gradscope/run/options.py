@@ -10,10 +10,11 @@ import numpy as np
 from gradscope.data import DataOptions
 from gradscope.errors import GradscopeError, check_count, nearest
 from gradscope.models.network import Settings
-from gradscope.options import DEFAULTS, Options
+from gradscope.options import DEFAULTS, Options, Progress
 
 # These say how a run is carried out, and change no number in its result.
 _MEANS = {"batch_size", "output", "force", "resume", "workers", "ray", "progress", "trust"}
+_NO_WORDS = ("aggregate", "per-example", "shapes", "track", "history")
 
 
 def parse(given: Mapping[str, object]) -> Options:
@@ -40,6 +41,10 @@ def settings(options: Options) -> Settings:
     return Settings(**given)  # type: ignore[arg-type]
 
 
+def progress_of(options: Options) -> Progress | None:
+    return None if isinstance(progress := options["progress"], bool) else progress
+
+
 def meaning(options: Options) -> dict[str, object]:
     """The options that decide the numbers."""
     return {name: value for name, value in options.items() if name not in _MEANS}
@@ -51,12 +56,16 @@ def unused(options: Options, command: str, live_model: bool, has_data: bool) -> 
     descends = of in ("loss", "step")
     cases = [
         (command in ("shapes", "track", "history"), "resume workers ray", "this is one short run"),
+        (command in _NO_WORDS, "vocabulary", "no words are shown"),
         (command in ("intermediate", "input"), "include_frozen", "no weight is differentiated"),
         (live_model, "code trust", "the model is a live one"),
-        (not has_data, "x y sample_weight split scale encoding slice sample", "there is no data"),
+        (
+            not has_data,
+            "x y id sample_weight split scale encoding slice rows sample",
+            "there is no data",
+        ),
         (options["output"] is None, "force", "no file is written"),
         (not descends, "sample_weight class_weight", f"--of {of} has no sample weights"),
-        (not descends and of != "class:true", "y", f"--of {of} needs no labels"),
         (of == "output" or of.startswith("layer:"), "loss from_logits", f"--of {of} has no loss"),
     ]
     reasons = {name: why for applies, names, why in cases if applies for name in names.split()}

@@ -1,7 +1,9 @@
 """Opening a model and its data, and the file that their result goes to."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope import caveats
-from gradscope.binding import engine_for
+from gradscope.binding import engine_for, preprocessor_of
 from gradscope.coupling import Coupling, coupling
-from gradscope.data import Batch, Data, open_source, synthetic
+from gradscope.data import Batch, Data, DataOptions, open_source, synthetic
+from gradscope.data.options import sampled, wants_wrong
 from gradscope.engine.budget import working_bytes
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request
@@ -21,7 +24,8 @@ from gradscope.errors import GradscopeError
 from gradscope.models.dialect import keras_of
 from gradscope.models.loading import open_model
 from gradscope.options import Options
-from gradscope.run.options import as_json, data_options, meaning, settings, unused
+from gradscope.run.options import as_json, data_options, meaning, progress_of, settings, unused
+from gradscope.run.predictions import Predictions
 from gradscope.store import Writer
 from gradscope.version import __version__
 
@@ -44,7 +48,7 @@ class Setup:
         if data is None and not made_up:
             raise GradscopeError("there is no data. Give a file, or arrays as (x, y).")
         self.given = model, data
-        self.options = options
+        self.options, self.progress = options, progress_of(options)
         self._couplings: list[Coupling | None] = []  # the one, once it is known
         self._source = None if data is None else open_source(data, data_options(options))
         try:
@@ -59,6 +63,9 @@ class Setup:
                 if self._source
                 else synthetic(signature, options["batch_size"] or _MADE_UP_ROWS)
             )
+            self.predictions = Predictions(self.engine, self.data.class_names)
+            if self._source:
+                self.keep_wrong(self.data, data_options(options))
         except BaseException:
             self.close()
             raise
@@ -72,6 +79,22 @@ class Setup:
     def close(self) -> None:
         if self._source:
             self._source.close()
+
+    def keep_wrong(self, data: Data, choice: DataOptions) -> None:
+        """Leave only the misclassified rows, if those are wanted."""
+        if wants_wrong(choice):
+            wrong = self.predictions.wrong(data, self.options["batch_size"])
+            data.log.note(f"{len(wrong):,} of {len(data):,} rows are misclassified")
+            data.index = sampled(wrong, choice)
+
+    @contextmanager
+    def all_data(self, most: int | None = None) -> Iterator[Data]:
+        """The inputs of DATA from its first row on, whichever rows were chosen."""
+        whole = replace(data_options(self.options), slice=slice(most), sample=None, rows=None)
+        with closing(open_source(self.given[1], whole)) as source:
+            if preprocessor := preprocessor_of(self.opened.model):
+                source.preprocess(preprocessor)
+            yield source.bind(replace(self.engine.signature, labels="unused"))
 
     def program(self, request: Request) -> Program:
         self._announce("Tracing")
@@ -96,7 +119,7 @@ class Setup:
 
     def _announce(self, stage: str) -> None:
         # A caller's own progress object need not have this method.
-        if announce := getattr(self.options["progress"], "stage", None):
+        if announce := getattr(self.progress, "stage", None):
             announce(stage)
 
     def first(self, rows: int = 1) -> Batch:
@@ -123,6 +146,7 @@ class Setup:
             "model": model,
             "model_hash": model_hash,
             "data": data,
+            "classes": self.data.class_names,
             "versions": {
                 "gradscope": __version__,
                 "tensorflow": tf.__version__,

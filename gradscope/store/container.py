@@ -48,13 +48,28 @@ class Container:
     def sync(self) -> None:
         os.fsync(self._raw.fileno())
 
-    def finish(self, order: list[Key], text: dict[Key, np.ndarray], about: About) -> int:
-        """Write the names, attributes and text, and give the file's size."""
-        records = {(RECORDS, name): json.dumps(value) for name, value in about.records.items()}
+    def write_text(self, key: Key, rows: int, start: int, values: np.ndarray) -> None:
+        """Only once every numeric dataset has its place."""
+        with _uninterrupted():
+            if key not in self._datasets:
+                shape = (rows, *values.shape[1:]) if values.ndim else ()
+                self._datasets[key] = self._file.create_dataset(None, shape, h5py.string_dtype())
+            if values.size:
+                self._datasets[key][slice(start, start + len(values)) if values.ndim else ()] = (
+                    values
+                )
+        if self._shield.error:
+            raise self._shield.error
+
+    def finish(self, order: list[Key], about: About) -> int:
+        """Write the names, attributes and records, and give the file's size."""
+        records: dict[Key, str] = {
+            (RECORDS, name): json.dumps(value) for name, value in about.records.items()
+        }
         missing = {to_path(key): entry for key, entry in about.missing.items()}
         lists = {"warnings": about.warnings, "notes": about.notes, "missing": missing}
         with _uninterrupted():
-            for key, value in [*text.items(), *records.items()]:
+            for key, value in records.items():
                 self._datasets[key] = self._file.create_dataset(
                     None, data=value, dtype=h5py.string_dtype()
                 )

@@ -16,7 +16,17 @@ from gradscope.store.lazy import LazyArray
 from gradscope.store.result import Result
 
 _MAX_DEPTH = 8
-_BY_ROW = ("examples", "per_example", "compact", "norms", "intermediate", "input", "scores")
+_BY_ROW = (
+    "examples",
+    "per_example",
+    "compact",
+    "norms",
+    "intermediate",
+    "input",
+    "scores",
+    "tokens",
+    "words",
+)
 _DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, IndexError)
 
 

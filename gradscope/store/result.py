@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
 from gradscope.errors import GradscopeError, nearest
+from gradscope.options import File
 from gradscope.public import keyword_errors
 from gradscope.store.layout import About, Key, to_path
 from gradscope.store.lazy import expand
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+    class Printer(Protocol):
+        def text(self, text: str) -> None: ...
+
 
 # Where plain names are looked up: the first choice that the result has. Any other command's
 # main group has the command's name.
@@ -47,7 +56,7 @@ class Result(Mapping[str, Any]):
         self.notes = about.notes
         self.records = about.records
         self.missing = {key[-1]: entry["reason"] for key, entry in about.missing.items()}
-        self._about, self._close = about, close
+        self._about, self._close, self._stored = about, close, arrays
         self._arrays, entries = _gather(arrays, about)
         self.tensors: list[dict[str, Any]] = list(entries.values())
         self._main = {key[-1]: key for key in _main_keys(entries, about.attrs.get("command", ""))}
@@ -80,8 +89,50 @@ class Result(Mapping[str, Any]):
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        where = self.path or "memory"
-        return f"<gradscope {self.attrs.get('command')} result in {where}: {len(self)} tensors>"
+        """The command's table."""
+        from gradscope.display.results import as_text
+
+        return self._shown(as_text)
+
+    def _repr_html_(self) -> str:
+        from gradscope.display.notebook import as_html
+
+        return self._shown(as_html)
+
+    def _repr_pretty_(self, printer: "Printer", cycle: bool) -> None:
+        printer.text(repr(self))  # IPython would list a Mapping's items
+
+    def to_pandas(self, name: str | None = None) -> "DataFrame":
+        """The command's own table; or one tensor's, with a row for each index of its first axis.
+
+        The name "examples" gives the table with a row for each example, whatever the command.
+        """
+        import pandas
+
+        from gradscope.display.frames import blocks_of
+
+        with keyword_errors():
+            return pandas.concat(map(pandas.DataFrame, blocks_of(self, name)), ignore_index=True)
+
+    def plot(self) -> "Figure":
+        """A matplotlib figure of what the command found."""
+        from gradscope.display.plots import plot
+
+        return plot(self)
+
+    def save(self, path: File, *, force: bool = False) -> Path:
+        """Write a result file. An earlier result there is replaced, any other only with `force`."""
+        from gradscope.store.sinks import save
+
+        with keyword_errors():
+            save(self, path := Path(path).expanduser(), force)
+        return path
+
+    def _shown(self, show: Callable[["Result"], str]) -> str:
+        try:
+            return show(self)
+        except GradscopeError:  # the file is closed
+            return f"gradscope {self.attrs.get('command')} result, closed: {len(self)} tensors"
 
     def __enter__(self) -> Self:
         return self

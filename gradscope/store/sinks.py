@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.errors import GradscopeError
+from gradscope.errors import GradscopeError, size_text
 from gradscope.machine import available_memory
 from gradscope.store import reader
 from gradscope.store.checkpoint import Checkpoint
 from gradscope.store.container import Container
 from gradscope.store.layout import BY_COLUMN, About, Key
 from gradscope.store.result import Result
-from gradscope.store.space import size_text
 from gradscope.store.target import Partial, Stopped, check_target, writing
 
 # Only a power cut loses data that was not synced, and syncing a gigabyte takes seconds. So the
@@ -131,13 +130,17 @@ class FileSink:
 
     def commit(self, order: list[Key], whole: dict[Key, np.ndarray], about: About) -> Result:
         with writing(self._path):
-            text = self._journal()
+            for key, array in whole.items():
+                if array.dtype != object:
+                    self._file.write(self._file.reserve(key, array.shape, array.dtype), array)
             for key, array in whole.items():
                 if array.dtype == object:
-                    text[key] = array
-                else:
-                    self._file.write(self._file.reserve(key, array.shape, array.dtype), array)
-            size = self._file.finish(order, text, about)
+                    self._file.write_text(key, len(array) if array.ndim else 0, 0, array)
+            with suppress(FileNotFoundError), self.partial.text.open() as journal:
+                for parts, start, row_shape, values in map(json.loads, journal):
+                    text = np.array(values, object).reshape(-1, *row_shape)
+                    self._file.write_text(tuple(parts), self._rows, start, text)
+            size = self._file.finish(order, about)
             if size < SYNC_BELOW_BYTES or time.monotonic() >= self._sync_from:
                 self._file.sync()
             self._file.close()
@@ -148,19 +151,22 @@ class FileSink:
             os.replace(self.partial.data, self.partial.final)
         return reader.open(self._path)
 
-    def _journal(self) -> dict[Key, np.ndarray]:
-        text: dict[Key, np.ndarray] = {}
-        with suppress(FileNotFoundError), self.partial.text.open() as journal:
-            for parts, start, row_shape, values in map(json.loads, journal):
-                key = tuple(parts)
-                if key not in text:
-                    text[key] = np.empty((self._rows, *row_shape), object)
-                first = start * math.prod(row_shape)
-                text[key].reshape(-1)[first : first + len(values)] = values
-        return text
-
     def close(self, keep: bool) -> None:
         with suppress(OSError):
             if self._container:
                 self._container.close()
         self.partial.release(keep and self.partial.checkpoint.exists())
+
+
+def save(result: Result, path: Path, force: bool) -> None:
+    sink = FileSink(path, 0, (), force, resuming=False)
+    try:
+        with writing(path):
+            sink.partial.clear()
+            if result.path:
+                shutil.copyfile(result.path, sink.partial.data)
+                os.replace(sink.partial.data, sink.partial.final)
+        if not result.path:
+            sink.commit(list(result._stored), result._stored, result._about).close()
+    finally:
+        sink.close(keep=False)

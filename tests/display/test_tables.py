@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from gradscope.display import progress
+from gradscope import progress
 from gradscope.display.results import print_result
 from gradscope.store import Writer
 from tests.display import results

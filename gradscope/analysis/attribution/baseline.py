@@ -1,4 +1,4 @@
-"""Where integrated gradients start: a number, an array or a file, in the input's own terms."""
+"""Where integrated gradients start: a number, an array, a file or the mean."""
 
 import os
 import zipfile
@@ -15,6 +15,8 @@ from gradscope.data.inputs import adapt_input, fitted
 from gradscope.data.log import Log, Place
 from gradscope.errors import GradscopeError, listing
 from gradscope.run.setup import Setup
+
+_JUDGED_ROWS, _LEAST_ROWS = 512, 8
 
 
 def starting_points(setup: Setup, baseline: Any, trial: Mover) -> Points:
@@ -39,6 +41,55 @@ def starting_points(setup: Setup, baseline: Any, trial: Mover) -> Points:
         found = {place.name: np.asarray(point) for place, point in results.values.items()}
         points |= {site: found[site] for name in given for site in sites[name]}
     return points
+
+
+def mean_points(setup: Setup, trial: Mover) -> Points:
+    """The mean of each input's finite values over all of DATA; for ids, of their embeddings."""
+    engine, like = setup.engine, trial.points
+    direct = {
+        port.name: n for n, port in enumerate(engine.signature.inputs) if _is_plain(setup, port)
+    }
+    if trial.request.sizes or trial.batch.lengths:
+        raise GradscopeError("--baseline mean needs rows of one length.\nLeave it out, for zeros.")
+    totals = {site: np.zeros((2, *point.shape[1:])) for site, point in like.items()}
+    with setup.all_data() as data:
+        for start in range(0, len(data), trial.size):
+            batch = data.read(start, start + trial.size)
+            points = {name: batch.x[n] for name, n in direct.items()}
+            if like.keys() - direct.keys():  # any labels will do
+                labelled = replace(trial.batch.take(np.zeros(len(batch), int)), x=batch.x)
+                values = engine.run(trial.request, engine.feed(labelled)).values
+                points = {place.name: np.asarray(point) for place, point in values.items()}
+            for site, total in totals.items():
+                finite = np.isfinite(points[site])
+                total += points[site].sum(axis=0, dtype=float, where=finite), finite.sum(axis=0)
+    return {
+        site: (t[:1] / np.maximum(t[1], 1)).astype(like[site].dtype) for site, t in totals.items()
+    }
+
+
+def far_from_zero(setup: Setup, trial: Mover) -> list[str]:
+    """The features for which zero lies over two standard deviations beyond DATA's first rows."""
+    found = []
+    with setup.all_data(_JUDGED_ROWS) as data:
+        batch = data.read(0, min(_JUDGED_ROWS, max(trial.size, _LEAST_ROWS)))
+        for port, field, x in zip(
+            setup.engine.signature.inputs, data.fields[0], batch.x, strict=True
+        ):
+            if port.name not in trial.points or not _is_plain(setup, port) or len(x) < _LEAST_ROWS:
+                continue
+            rows = np.ma.masked_invalid(x.reshape(len(x), -1).astype(float))
+            gap = np.maximum(rows.min(axis=0), -rows.max(axis=0))
+            far = ((gap > 2 * rows.std(axis=0)) & (rows.std(axis=0) > 0)).filled(False)
+            if field.columns:
+                found += [name for name, is_far in zip(field.columns, far, strict=True) if is_far]
+            elif far.mean() > (0.5 if x.ndim > 2 else 0):
+                found.append(f"'{port.name}'")
+    return found
+
+
+def _is_plain(setup: Setup, port: Input) -> bool:
+    return not setup.engine.structure.stand_ins(port.name)
 
 
 def _read(baseline: Any) -> Any:

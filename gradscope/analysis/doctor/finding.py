@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from gradscope.analysis.doctor.tallies import NO_ROWS, RowSet
+from gradscope.data import Data
 from gradscope.errors import listing
 
 Severity = Literal["error", "warning", "note"]
@@ -20,7 +23,9 @@ class Finding:
     advice: str
     rows: RowSet = NO_ROWS
 
-    def record(self) -> dict[str, Any]:
+    def record(self, data: Data) -> dict[str, Any]:
+        rows, order = np.unique(self.rows.rows, return_inverse=True)
+        named = data.names(rows) if len(rows) else None
         names = list(dict.fromkeys(self.names))
         return {
             "code": self.code,
@@ -28,6 +33,7 @@ class Finding:
             "where": listing(names, most=4),
             "names": names,
             "examples": self.rows.rows.tolist(),
+            "example_names": None if named is None else named[order].tolist(),
             "example_count": len(self.rows),
             "message": self.message,
             "advice": self.advice,

@@ -52,6 +52,7 @@ def _fault(
     sizes = evidence.totals.get(("sizes", "input", spec.name))
     if sizes is None:
         return None
+    field = evidence.setup.data.fields[0][evidence.engine.signature.inputs.index(spec)]
     typical = quantile(sizes, 0.5)
     shrinks = any(is_a(x, "Rescaling") and np.max(x.scale) < 0.01 for x in readers)
     if shrinks and quantile(sizes, 1) < 1.1:
@@ -62,17 +63,16 @@ def _fault(
         )
     if not spec.rescales and typical > (LARGE_IMAGE if values.ndim >= 4 else LARGE):
         return (
-            f"A typical row holds values as large as {typical:.2g}{_largest(evidence, values)}, "
-            "and the model does not rescale them. Initialisers and learning rates assume about 1.",
+            f"A typical row holds values as large as {typical:.2g}"
+            f"{_largest(field.columns, values)}, and the model does not rescale them. "
+            "Initialisers and learning rates assume about 1.",
             "Standardise each feature, for example with an adapted Normalization layer.",
         )
     return None
 
 
-def _largest(evidence: Evidence, values: np.ndarray) -> str:
+def _largest(names: tuple[str, ...] | None, values: np.ndarray) -> str:
     if values.ndim != 2:
         return ""
     column = int(np.median(np.abs(np.nan_to_num(values)), axis=0).argmax())
-    names = evidence.setup.data.feature_names or ()
-    alone = len(evidence.engine.signature.inputs) == 1 and len(names) == values.shape[1]
-    return f" (most of all in column {repr(names[column]) if alone else column})"
+    return f" (most of all in column {repr(names[column]) if names else column})"

@@ -103,9 +103,9 @@ class Doctor(Job):
         checks = _BATCH_CHECKS if coupled and coupled.needs_batch else _CHECKS
         findings = [finding for check in checks for finding in check(evidence)]
         findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-        writer.record("findings", [finding.record() for finding in findings])
+        writer.record("findings", [finding.record(self.setup.data) for finding in findings])
         named = (row for finding in findings for row in finding.rows.rows[:_SAMPLES_EACH])
-        keep_samples(writer, self.engine.signature, self.setup.data, map(evidence.position, named))
+        keep_samples(writer, self.setup, map(evidence.position, named))
         for name, method in self.program.methods.items():
             writer.describe(
                 ("norms", name),

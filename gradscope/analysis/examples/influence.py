@@ -23,6 +23,7 @@ from gradscope.options import (
     Keys,
     Model,
     Options,
+    Rows,
 )
 from gradscope.public import public
 from gradscope.run.job import Step, as_arrays
@@ -41,6 +42,7 @@ def influence(
     query: object = None,
     *,
     query_slice: str | slice | None = None,
+    query_rows: Rows | None = None,
     query_split: str | None = None,
     query_x: Keys | None = None,
     query_y: Keys | None = None,
@@ -57,6 +59,7 @@ def influence(
     Args:
         query: The examples to explain, with their labels: a path or live data, as `data` is.
         query_slice: As `slice`, for the query.
+        query_rows: As `rows`, for the query.
         query_split: As `split`, for the query.
         query_x: As `x`, for the query.
         query_y: As `y`, for the query.
@@ -69,7 +72,13 @@ def influence(
     check_count("top", top)
     check_count("project", project)
     model, paths = with_checkpoints(model, checkpoints)
-    choice = {"slice": query_slice, "split": query_split, "x": query_x, "y": query_y}
+    choice = {
+        "slice": query_slice,
+        "rows": query_rows,
+        "split": query_split,
+        "x": query_x,
+        "y": query_y,
+    }
     arguments = {
         "query": query,
         **{f"query_{name}": value for name, value in choice.items()},
@@ -147,32 +156,29 @@ class Influence(Scoring):
         return as_arrays(self.engine.run(self.program.request, self.engine.feed(batch)))
 
     def finish(self, writer: Writer, totals: Totals) -> None:
-        queries, signature = self._queries, self.engine.signature
-        records = [
-            self.predictions.describe(queries, number)
-            | {
+        queries = self._queries
+        found = [
+            {
                 "helps": self._listed(totals["helps",].above(0, number), 1),
                 "hurts": self._listed(totals["hurts",].above(0, number), -1),
             }
             for number in range(len(queries))
         ]
+        records = [self.predictions.describe(queries, n) | one for n, one in enumerate(found)]
         writer.record("queries", records)
         writer.put(("queries", "index"), queries.index)
-        listed = (entry["row"] for one in records for entry in one["helps"] + one["hurts"])
-        keep_samples(writer, signature, self.setup.data, map(self.position, listed))
-        keep_samples(writer, signature, queries, range(len(queries)), "query_samples")
+        if (names := queries.names(queries.index)) is not None:
+            writer.put(("queries", "name"), names)
+        listed = (entry["row"] for one in found for entry in one["helps"] + one["hurts"])
+        keep_samples(writer, self.setup, map(self.position, listed))
+        keep_samples(writer, self.setup, range(len(queries)), queries, "query_samples")
         self.remark(writer, totals["size",])
         self._remark_on_queries(writer, totals["helps",])
         self._close()
 
     def _listed(self, best: list[tuple[int, float]], sign: int) -> list[dict[str, Any]]:
-        def label(position: int) -> Any:
-            return self.predictions.label(self.setup.data.read(position, position + 1))
-
-        return [
-            {"row": row, "score": sign * score, "label": label(self.position(row))}
-            for row, score in best
-        ]
+        data, labelled = self.setup.data, self.predictions.labelled
+        return [labelled(data, self.position(row)) | {"score": sign * score} for row, score in best]
 
     def _remark_on_queries(self, writer: Writer, helps: Top) -> None:
         queries, data = self._queries, self.setup.data

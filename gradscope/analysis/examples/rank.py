@@ -33,16 +33,16 @@ def rank(
     """Score every example, and list the `top` highest in `result.records["top"]`.
 
     Args:
-        by: The gradient's norm, or its square summed over `checkpoints` (the default with those).
+        by: The gradient's norm, its square summed over `checkpoints` (their default), or the loss.
         top: How many examples to list.
         checkpoints: Saved models or weights files from training: a glob, or a list.
     """
     by = by or ("norm" if checkpoints is None else "self-influence")
     check_choice("by", by, get_args(Ranking))
     check_count("top", top)
-    if by == "norm" and checkpoints is not None:
+    if by != "self-influence" and checkpoints is not None:
         raise GradscopeError(
-            "--by norm uses the model's own weights, not --checkpoints.\nUse --by self-influence."
+            f"--by {by} uses the model's own weights, not --checkpoints.\nUse --by self-influence."
         )
     model, paths = with_checkpoints(model, checkpoints)
     arguments = {"by": by, "top": top, "weights": weights, "checkpoints": paths}
@@ -55,13 +55,14 @@ class Rank(Scoring):
     def __init__(
         self, setup: Setup, by: str, top: int, weights: Patterns, checkpoints: list[str] | None
     ) -> None:
-        super().__init__(setup, weights, checkpoints, "norms")
+        super().__init__(setup, weights, checkpoints, None if by == "loss" else "norms")
         self._by, self._top = by.replace("-", "_"), top
 
     def step(self, batch: Batch) -> Step:
         step, results = self.run(batch)
         squares = _squares(results)
         scores = {"norm": np.sqrt(squares), "self_influence": squares}
+        scores = {"loss": results.loss} if self._by == "loss" else scores
         if self.snapshots.paths:
             scores["self_influence"] = np.zeros(len(batch))
             for number in self.snapshots:
@@ -83,7 +84,7 @@ class Rank(Scoring):
             for (row, score), position in zip(best, positions, strict=True)
         ]
         writer.record("top", records)
-        keep_samples(writer, self.engine.signature, data, positions)
+        keep_samples(writer, self.setup, positions)
         self.remark(writer, totals["size",])
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
-from gradscope.analysis.examples.predictions import Predictions
 from gradscope.analysis.examples.snapshots import Snapshots
 from gradscope.engine.request import Form, Request
 from gradscope.errors import GradscopeError, listing
@@ -66,6 +65,12 @@ class Scoring(Job):
         project: int | None = None,
     ) -> None:
         super().__init__(setup)
+        self.snapshots = Snapshots(self.engine, checkpoints)
+        self.predictions = setup.predictions
+        self._left_out: dict[str, str] = {}
+        if not (form or project):  # the loss alone
+            self.program = setup.program(self.predictions.request)
+            return
         chosen, self._left_out = choose_weights(
             self.engine.names, weights, setup.options["include_frozen"]
         )
@@ -77,8 +82,6 @@ class Scoring(Job):
                 "Choose others with --weights."
             )
         self._left_out |= reasons
-        self.snapshots = Snapshots(self.engine, checkpoints)
-        self.predictions = Predictions(setup)
 
     @classmethod
     def inputs(cls, arguments: dict[str, Any]) -> list[Path]:

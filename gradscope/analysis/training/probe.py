@@ -35,7 +35,7 @@ class Probe(Aggregate):
         self._trial = self.engine.feed(setup.first())
 
     def read(self) -> Reading:
-        data, progress = self.setup.data, self.setup.options["progress"]
+        data, progress = self.setup.data, self.setup.progress
         totals: Totals = {}
         loss = 0.0
         with np.errstate(all="ignore"):
@@ -54,6 +54,8 @@ class Probe(Aggregate):
     def describe(self, writer: Writer, measured: Container[str]) -> None:
         """Say what a history cannot: the rows, the remarks, and why weights are not `measured`."""
         writer.put(("examples", "index"), self.setup.data.index)
+        if (names := self.setup.data.names(self.setup.data.index)) is not None:
+            writer.put(("examples", "name"), names)
         self.setup.add_remarks(writer)
         for name, reason in (self.left_out | self.program.plan.remarks.no_gradient).items():
             if name not in measured:

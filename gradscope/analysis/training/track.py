@@ -141,7 +141,7 @@ def _write(writer: Writer, probes: Iterator[Probe], labels: list[str], keep: boo
 def _announce(writer: Writer, probe: Probe, count: int, keep: bool) -> None:
     nbytes = count * probe.weight_bytes() if keep else None
     writer.check_space(nbytes or 0, _CHEAPER)
-    if progress := probe.setup.options["progress"]:
+    if progress := probe.setup.progress:
         rows = len(probe.setup.data)
         if count > 1:
             progress.note(f"Taking the gradient {count:,} times, on the same rows.")

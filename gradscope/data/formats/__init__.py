@@ -26,8 +26,6 @@ FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an Excel or Office file",
     b"SQLite format": "an SQLite database",
     b"%PDF": "a PDF document",
-    b"\x89PNG": "one image: give a folder of images",
-    b"\xff\xd8\xff": "one image: give a folder of images",
     b"version https://git-lfs": "a Git LFS pointer: fetch the real file with git lfs pull",
 }
 
@@ -64,7 +62,7 @@ def _format_of(path: Path) -> Format:
             return candidate
     raise GradscopeError(
         f"{path} is {what or 'not a data file of any known format'}.\n"
-        "Data can be .npz, .npy, HDF5, CSV, TSV, Parquet or a folder of images."
+        "Data can be .npz, .npy, HDF5, CSV, TSV, Parquet, an image or a folder of images."
     )
 
 

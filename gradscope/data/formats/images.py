@@ -1,6 +1,7 @@
 """A folder of images with one subfolder a class, in the order that Keras reads it."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -10,8 +11,9 @@ import numpy as np
 from PIL import Image, ImageTransform
 
 from gradscope.data import keys, limits
-from gradscope.data.arrays import Array, Field, Group, MemoryArray
+from gradscope.data.arrays import Array, Field, Group, MemoryArray, as_text
 from gradscope.data.contents import Contents, Inputs
+from gradscope.data.lists import class_names
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.options import DataOptions
@@ -20,6 +22,9 @@ from gradscope.spec import Input, Output
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 DECODERS = ("BMP", "GIF", "JPEG", "PNG", "TIFF", "WEBP")
+_MAGIC = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\0{4}|II\*\0|MM\0\*|RIFF.{4}WEBP", re.DOTALL
+)
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -114,10 +119,19 @@ class Pictures(Array):
         return batch
 
 
+class Paths(Array):
+    def __init__(self, paths: list[Path], root: Path) -> None:
+        self.paths, self.root, self.shape, self.dtype = paths, root, (len(paths),), np.dtype(object)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([self.paths[n].relative_to(self.root).as_posix() for n in rows], object)
+
+
 class Folder(Contents):
     def __init__(self, path: Path, options: DataOptions, resources: ExitStack) -> None:
         if (path / "saved_model.pb").exists():
             raise GradscopeError(f"{path} is a SavedModel, not data. The order is MODEL DATA.")
+        self.root = path
         folder = _split_folder(path, options.split)
         super().__init__(str(folder), options, resources)
         if folder != path:
@@ -150,14 +164,26 @@ class Folder(Contents):
             raise GradscopeError(f"--x does not apply to a folder of images, such as {self.name}.")
         pictures = Pictures(self.paths, inputs[0] if inputs else Input("input"), self.name, log)
         x = Field(f"the images in {self.name}", pictures, flat=True)
+        names = Field(f"the paths in {self.name}", Paths(self.paths, self.root))
+        names = self.field(self.options.id) if self.options.id else names
         if not outputs:
-            return Selection(x)
+            return Selection(x, names=names)
         y: Group | None = self.assign(self.options.y, outputs, "--y", self.field)
         if y is None and self.classes:
             label = f"the subfolders of {self.name}"
             y = Field(label, MemoryArray(self.labels), flat=True, classes=self.classes)
-        missing = f"{self.name} has no subfolder for each class. Add them, or give --y FILE.npy."
-        return Selection(x, y, self.given_weights(), missing)
+        missing = f"{self.name} is in no subfolders named for classes. Give --y FILE.npy."
+        return Selection(x, y, self.given_weights(), missing, names)
+
+
+class OneImage(Folder):
+    """Its label is its folder's name, if that is known to be a class."""
+
+    def __init__(self, path: Path, options: DataOptions, resources: ExitStack) -> None:
+        Contents.__init__(self, str(path), options, resources)
+        self.paths, self.root, self.labels = [path], path.parent, np.zeros(1, int)
+        folder = as_text(path.absolute().parent.name)
+        self.classes = (folder,) if folder in (class_names(options.classes) or ()) else ()
 
 
 def _split_folder(path: Path, split: str | None) -> Path:
@@ -174,11 +200,13 @@ def _split_folder(path: Path, split: str | None) -> Path:
 
 
 def claims(path: Path, head: bytes | None) -> bool:
-    return head is None
+    return head is None or bool(_MAGIC.match(head))
 
 
 def holds_data(path: Path) -> bool:
     """A stray folder of figures does not count: there must be classes, each with images."""
+    if path.is_file():
+        return False
     folder = _split_folder(path, None)
     classes = _subfolders(folder)
     for name in classes[:20]:
@@ -189,4 +217,4 @@ def holds_data(path: Path) -> bool:
 
 
 def read(path: Path, options: DataOptions, resources: ExitStack) -> Folder:
-    return Folder(path, options, resources)
+    return (OneImage if path.is_file() else Folder)(path, options, resources)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gradscope.data.arrays import Array
+from gradscope.data.arrays import Array, Field
 from gradscope.data.frames import Frame
 from gradscope.data.log import Log
 from gradscope.data.npyfile import damaged
@@ -48,9 +48,21 @@ class Parquet(Frame):
             raise damaged(str(path), error) from error
         empty = self._file.schema_arrow.empty_table().to_pandas()
         super().__init__(empty, options, resources, str(path))
+        # pandas keeps an index as columns, which the frame above does not have.
+        self._index = [name for name in self._file.schema_arrow.names if name not in self.names]
+
+    def own_names(self) -> Field | None:
+        if len(self._index) != 1:
+            return None
+        return Field(f"the index of {self.name}", self._groups(self._index, [], (), "object"))
 
     def array(self, columns: list[int], shape: tuple[int, ...], dtype: str, log: Log) -> Array:
-        names, metadata = [self.names[column] for column in columns], self._file.metadata
+        return self._groups([self.names[column] for column in columns], columns, shape, dtype)
+
+    def _groups(
+        self, names: list[str], columns: list[int], shape: tuple[int, ...], dtype: str
+    ) -> Array:
+        metadata = self._file.metadata
 
         def group(number: int) -> np.ndarray:
             try:

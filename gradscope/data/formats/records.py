@@ -16,7 +16,7 @@ import pandas as pd
 
 from gradscope.data import limits
 from gradscope.data.formats.layout import Layout
-from gradscope.data.formats.text import BLOCK, read_lines
+from gradscope.data.textfile import BLOCK, read_lines
 from gradscope.errors import GradscopeError
 
 # pandas pads a short line, and counts no lines. So each gets one more cell: this and its number.

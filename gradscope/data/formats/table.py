@@ -14,9 +14,9 @@ from gradscope.data.arrays import Array
 from gradscope.data.columns import Columns
 from gradscope.data.formats.cells import number
 from gradscope.data.formats.layout import SEPARATORS, find_layout
-from gradscope.data.formats.text import BLOCK, encoding_of, open_text, read_lines, sample_of
 from gradscope.data.log import Log
 from gradscope.data.options import DataOptions, rows_needed
+from gradscope.data.textfile import BLOCK, encoding_of, open_text, read_lines, sample_of
 from gradscope.errors import GradscopeError
 
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")

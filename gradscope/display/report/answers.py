@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from gradscope.display.examples import Samples
 from gradscope.display.findings import rows_text
-from gradscope.display.report.markup import Html, digits, folded, section, table, tag
-from gradscope.display.report.samples import Samples
-from gradscope.display.scores import is_wrong, objective_name, value_text
-from gradscope.display.text import shape_text
+from gradscope.display.markup import Html, digits, folded, section, table, tag
+from gradscope.display.report.cards import LARGE, SMALL, card
+from gradscope.display.scores import objective_name, row_title, value_text
 from gradscope.store import Result
+from gradscope.text import shape_text
 
 Record = dict[str, Any]
 
@@ -19,7 +20,6 @@ _MOST_CARDS = 24
 _MOST_LISTED = 1000
 _MOST_QUERIES = 6
 _EACH_SIDE = 5
-_LARGE, _SMALL = 96, 64
 
 
 def findings(result: Result) -> Iterator[Html]:
@@ -29,7 +29,10 @@ def findings(result: Result) -> Iterator[Html]:
     for number, finding in enumerate(found[:_MOST_FINDINGS]):
         rows, where = finding.get("examples") or [], finding.get("where")
         kept = [row for row in rows[:_MOST_LISTED] if row in samples.rows]
-        cards = [samples.card(row, _SMALL) for row in kept[: 8 * (number < _PICTURED_FINDINGS)]]
+        cards = [
+            card(result, samples, {"row": row}, SMALL)
+            for row in kept[: 8 * (number < _PICTURED_FINDINGS)]
+        ]
         severity = finding["severity"] if finding["severity"] in _SEVERITIES else "note"
         title = tag("span.badge", severity), " ", finding["code"], " ", where and tag("code", where)
         boxes.append(
@@ -51,18 +54,18 @@ def top_examples(result: Result) -> Iterator[Html]:
         return
     by, samples = result.attrs.get("options", {}).get("by", "score"), Samples(result)
     cards = [
-        samples.card(r["row"], _LARGE, f"{by} {digits(r['score'])}", *_outcome(result, r))
+        card(result, samples, r, LARGE, *[f"{by} {digits(r['score'])}"] * (by != "loss"))
         for r in top[:_MOST_CARDS]
     ]
     rows = [
-        [r["row"], digits(r["score"]), digits(r["loss"])]
+        [row_title(r), digits(r["score"]), digits(r["loss"])]
         + [value_text(r[name]) for name in ("label", "prediction")]
         for r in top[:_MOST_LISTED]
     ]
-    listed = table(["row", by, objective_name(result), "label", "prediction"], rows)
+    listed = table(["example", by, objective_name(result), "label", "prediction"], rows)
     yield section(
         "Top examples",
-        f"By {by}, highest first. Wrong labels and unusual inputs gather here.",
+        f"By {by}, highest first. Wrong labels and unusual inputs tend to gather here.",
         tag("div.cards", cards),
         folded(f"List the top {len(rows):,}", listed) if len(top) > len(cards) else None,
     )
@@ -75,7 +78,7 @@ def influences(result: Result) -> Iterator[Html]:
 
     def side(title: str, records: list[Record]) -> Html:
         cards = [
-            samples.card(r["row"], _SMALL, digits(r["score"]), _fact("label", r["label"]))
+            card(result, samples, r, SMALL, f"score {digits(r['score'])}")
             for r in records[:_EACH_SIDE]
         ]
         return tag("div", tag("h4", title), tag("div.cards.tight", cards or tag("p.lead", "none")))
@@ -83,9 +86,8 @@ def influences(result: Result) -> Iterator[Html]:
     boxes = [
         tag(
             "div.query",
-            tag("div", tag("h4", "query"), asked.card(q["row"], _LARGE, *_outcome(result, q))),
-            side("helps", q["helps"]),
-            side("hurts", q["hurts"]),
+            tag("div", tag("h4", "query"), card(result, asked, q, LARGE)),
+            tag("div.sides", side("helps", q["helps"]), side("hurts", q["hurts"])),
         )
         for q in queries[:_MOST_QUERIES]
     ]
@@ -107,19 +109,6 @@ def shapes(result: Result) -> Iterator[Html]:
     ]
     listed = table(["weight", "shape", "gradient", "why"], rows, "prose")
     yield section("Shapes", _cut(len(rows), len(found), "weights"), listed)
-
-
-def _outcome(result: Result, record: Record) -> list[Any]:
-    predicted = _fact("predicted", record["prediction"])
-    return [
-        f"{objective_name(result)} {digits(record['loss'])}",
-        _fact("label", record["label"]),
-        tag("span.wrong", predicted) if is_wrong(record) else predicted,
-    ]
-
-
-def _fact(name: str, value: Any) -> str | None:
-    return None if value is None else f"{name} {value_text(value)}"
 
 
 def _cut(shown: int, total: int, what: str) -> str:

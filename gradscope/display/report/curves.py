@@ -4,15 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradscope.display.report.charts import Chart, legend, shades
-from gradscope.display.report.markup import Html, figure, folded, section, table, tag
-from gradscope.display.report.scales import Scale
-from gradscope.display.report.values import entries, spaced
+from gradscope.display import charts, plots
+from gradscope.display.markup import Html, figure, folded, section, table, tag
+from gradscope.display.values import entries, spaced
 from gradscope.store import Result
 
-_MOST_LINES = 24
 _MOST_LABELS = 200
-_OVERALL = {"history/loss": "mean loss", "history/global_norm": "global gradient norm"}
 _BY_WEIGHT = {
     "norm": "gradient norm",
     "mean_abs": "mean absolute gradient",
@@ -21,42 +18,29 @@ _BY_WEIGHT = {
 
 
 def curves(result: Result) -> Iterator[Html]:
-    if "history/step" not in result or not len(steps := np.asarray(result["history/step"], float)):
+    if "history/step" not in result or len(steps := np.asarray(result["history/step"], float)) < 2:
         return
-    x = Scale.linear("step", steps, whole=True)
     figures = []
-    for path, title in _OVERALL.items():
-        if path in result:
-            values = np.asarray(result[path], float)
-            chart, bad = Chart(x, Scale.fitting(title, values)), steps[~np.isfinite(values)]
-            drawn = chart.draw(chart.line(steps, values, title), chart.alarms(bad))
-            caption = (
-                f"Not finite at the red marks, first at step {bad[0]:,.0f}." if len(bad) else None
-            )
-            figures.append(figure(title, drawn, caption))
+    for path in filter(result.__contains__, plots.OVERALL):
+        bad = plots.draw_curve(axes := charts.panel(5.1, 2.7), result, path)
+        caption = f"Not finite at the red marks, first at step {bad[0]:,.0f}." if len(bad) else None
+        figures.append(figure(plots.OVERALL[path], charts.svg(axes), caption))
     yield section("Over training", None, tag("div.grid", figures), _labels(result, steps))
 
-    names = [entry["name"] for entry in entries(result, "history/norm")]
-    colours = shades(spaced(names, _MOST_LINES))
     figures = []
     for statistic, title in _BY_WEIGHT.items():
-        lines = {
-            entry["name"]: np.asarray(result[entry["path"]], float)
-            for entry in entries(result, f"history/{statistic}")
-            if entry["name"] in colours
-        }
+        lines = plots.weight_curves(result, statistic)
         if any(np.isfinite(values).any() for values in lines.values()):
-            chart = Chart(x, Scale.fitting(title, np.concatenate(list(lines.values()))), 330, 280)
-            drawn = chart.draw(chart.line(steps, y, n, colours[n]) for n, y in lines.items())
-            figures.append(figure(title, drawn))
-    lead = (
-        "Point at a line for its name. A gap is a value that is unknown or not finite. On a log "
-        "scale, zero is drawn on the axis."
-    )
-    if len(colours) < len(names):
-        lead += f" {len(colours)} of {len(names):,} weights are shown, spread along the model."
+            charts.lines(axes := charts.panel(3.4, 2.9), steps, lines, "step", title)
+            figures.append(figure(title, charts.svg(axes)))
+    names, total = plots.weight_curves(result, "norm"), len(entries(result, "history/norm"))
+    lead = "A gap is a value that is unknown or not finite. On a log scale, zero is at the axis."
+    if len(names) < total:
+        lead += f" {len(names)} of {total:,} weights are shown, spread along the model."
+    keys = zip(names, charts.shades(len(names)), strict=True)
+    legend = tag("ul.legend", (tag("li", tag("i", style=f"background:{c}"), n) for n, c in keys))
     if figures:
-        yield section("Each weight", lead, tag("div.grid.small", figures), legend(colours))
+        yield section("Each weight", lead, tag("div.grid.small", figures), legend)
 
 
 def _labels(result: Result, steps: np.ndarray) -> Html | None:

@@ -1,16 +1,16 @@
 """How the values of each gradient, and the examples' losses and norms, are spread."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gradscope.display.report.charts import Chart
-from gradscope.display.report.markup import Html, digits, figure, folded, section, table, tag
-from gradscope.display.report.scales import Scale
-from gradscope.display.report.values import entries, largest, sampling, some_rows, spaced
+from gradscope.display import charts
+from gradscope.display.markup import Html, digits, figure, folded, section, table, tag
 from gradscope.display.scores import objective_name
+from gradscope.display.values import entries, largest, sampling, some_rows, spaced
 from gradscope.store import Result
 from gradscope.store.result import unexpanded
 
@@ -19,6 +19,7 @@ _LEAST = -324  # float64's smallest exponent, and more than its largest in size
 _EDGES = np.arange(_LEAST * _PER_DECADE, -_LEAST * _PER_DECADE + 1) / _PER_DECADE
 _MOST_TENSORS = 12
 _MOST_DOTS = 2000
+FEWEST = 30  # values that are worth a histogram
 _GRADIENTS = ("aggregate", "per_example", "compact", "intermediate", "input")
 _SCORES = {
     "scores/norm": "gradient norm",
@@ -48,22 +49,28 @@ class Sizes:
 
 
 def distributions(result: Result) -> Iterator[Html]:
-    found = [entry for entry in result.tensors if entry["group"] in _GRADIENTS]
+    found = [
+        entry
+        for entry in result.tensors
+        if entry["group"] in _GRADIENTS and math.prod(entry["shape"]) >= FEWEST
+    ]
     found.sort(key=lambda entry: entry.get("weight_index", 0))
     if not (shown := spaced(found, _MOST_TENSORS)):
         return
     sizes = [Sizes.of(unexpanded(result, entry["path"])) for entry in shown]
-    scale = _size_scale("absolute value", sizes)
+    span = _span(sizes)
     lead = "The sizes of the single values, on one scale." + sampling(shown)
     if len(shown) < len(found):
         lead += f" {len(shown)} of {len(found):,} tensors are shown, spread along the model."
     pairs = zip(shown, sizes, strict=True)
-    figures = (_histogram(entry["name"], one, scale, "values", 330, 190) for entry, one in pairs)
+    figures = (
+        _histogram(entry["name"], one, span, "absolute value", "values") for entry, one in pairs
+    )
     yield section("Distributions", lead, tag("div.grid.small", figures))
 
 
 def examples(result: Result) -> Iterator[Html]:
-    if "examples/loss" not in result:
+    if "examples/loss" not in result or len(result["examples/loss"]) < FEWEST:
         return
     objective = objective_name(result)
     known = {entry["path"]: entry for entry in result.tensors}
@@ -75,7 +82,7 @@ def examples(result: Result) -> Iterator[Html]:
         best = largest(scores, 10)
         figures += [_spread(name, scores), _cloud(objective, losses, name, scores, best)]
         if not entries(result, "scores"):  # which lists its own
-            index = result["examples/index"]
+            index = result["examples/name" if "examples/name" in result else "examples/index"]
             rows = ([index[i], digits(scores[i]), digits(losses[i])] for i in best)
             top = folded("The largest gradients", table(["row", name, objective], rows))
     lead = sampling([known["examples/loss"]]).strip() or None
@@ -84,41 +91,41 @@ def examples(result: Result) -> Iterator[Html]:
 
 def _spread(name: str, array: Any) -> Html:
     values = np.concatenate([block.ravel() for block in some_rows(array)])
-    if Scale.fitting(name, values).log:
+    if charts.is_wide(values):
         sizes = Sizes.of(array)
-        return _histogram(name, sizes, _size_scale(name, [sizes]), "examples", 330, 230)
-    finite, scale = values[np.isfinite(values)], Scale.linear(name, values)
-    counts, edges = np.histogram(finite, np.linspace(scale.low, scale.high, 31))
-    shares = 100 * counts / len(values)
-    chart = Chart(scale, _share_scale("examples", shares), 330, 230)
-    caption = _shares({"not finite": len(values) - len(finite)}, len(values))
-    return figure(name, chart.draw(chart.bars(edges, shares)), caption)
+        return _histogram(name, sizes, _span([sizes]), name, "examples")
+    finite = np.clip(values[np.isfinite(values)], -1e100, 1e100)
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+    if high - low <= max(1e-6 * abs(high), 1e-100):
+        return figure(name, tag("p", f"{digits(high)} for all" if finite.size else "not finite"))
+    counts, edges = np.histogram(finite, 30)
+    axes = charts.panel(3.4, 2.2)
+    charts.histogram(axes, edges, 100 * counts / len(values), name, "% of examples", log=False)
+    return figure(
+        name, charts.svg(axes), _shares({"not finite": len(values) - len(finite)}, len(values))
+    )
 
 
-def _size_scale(label: str, sizes: list[Sizes]) -> Scale:
-    """Wide enough for all but the smallest hundredth of each tensor."""
-    ends = []
-    for counts in (one.counts.cumsum() for one in sizes if one.counts.any()):
-        ends.append(_EDGES[np.searchsorted(counts, [counts[-1] / 100, counts[-1]])])
-    return Scale.logarithmic(label, 10 ** np.add(ends or [np.zeros(2)], [0.01, 0.24]))
+def _span(sizes: list[Sizes]) -> slice:
+    """The bins for all but the smallest hundredth of each tensor."""
+    running = [one.counts.cumsum() for one in sizes if one.counts.any()]
+    ends = [np.searchsorted(counts, [counts[-1] / 100, counts[-1]]) for counts in running]
+    return slice(np.min(ends), np.max(ends) + 1) if ends else slice(0)
 
 
-def _histogram(title: str, sizes: Sizes, scale: Scale, what: str, width: int, height: int) -> Html:
+def _histogram(title: str, sizes: Sizes, span: slice, across: str, what: str) -> Html:
     total = max(1, int(sizes.counts.sum()) + sizes.zeros + sizes.bad)
-    first, last = np.searchsorted(_EDGES, [scale.low, scale.high])
-    shares = 100 * sizes.counts[first:last] / total
-    chart = Chart(scale, _share_scale(what, shares), width, height)
-    unseen = {
-        "zero": sizes.zeros,
-        "below the axis": int(sizes.counts[:first].sum()),
-        "not finite": sizes.bad,
-    }
-    bars = chart.bars(10 ** _EDGES[first : last + 1], shares)
-    return figure(title, chart.draw(bars), _shares(unseen, total))
-
-
-def _share_scale(what: str, shares: np.ndarray) -> Scale:
-    return Scale(f"% of {what}", 0, 1.05 * float(shares.max()) or 100)
+    below = int(sizes.counts[: span.start].sum())
+    caption = _shares(
+        {"zero": sizes.zeros, "below the axis": below, "not finite": sizes.bad}, total
+    )
+    if not sizes.counts.any():
+        return figure(title, None, caption)
+    axes, edges = charts.panel(3.4, 2.2), 10 ** np.minimum(_EDGES[span.start : span.stop + 1], 300)
+    charts.histogram(
+        axes, edges, 100 * sizes.counts[span] / total, across, f"% of {what}", log=True
+    )
+    return figure(title, charts.svg(axes), caption)
 
 
 def _shares(counts: dict[str, int], total: int) -> str | None:
@@ -132,8 +139,8 @@ def _shares(counts: dict[str, int], total: int) -> str | None:
 def _cloud(objective: str, losses: Any, name: str, scores: Any, best: np.ndarray) -> Html:
     step = -(-len(losses) // _MOST_DOTS)
     x, y = (np.concatenate([a[best], a[::step]]).astype(float) for a in (losses, scores))
-    chart = Chart(Scale.fitting(objective, x), Scale.fitting(name, y), 330, 230)
+    charts.dots(axes := charts.panel(3.4, 2.2), x, y, objective, name)
     caption = f"One example in {step:,}, and the largest. " * (step > 1)
-    if (chart.x.log and not x.all()) or (chart.y.log and not y.all()):
+    if any(charts.is_wide(values) and not values.all() for values in (x, y)):
         caption += "Zero is drawn on the axis."
-    return figure(f"{name} against {objective}", chart.draw(chart.dots(x, y)), caption)
+    return figure(f"{name} against {objective}", charts.svg(axes), caption)

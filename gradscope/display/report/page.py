@@ -7,15 +7,15 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gradscope import store
+from gradscope.display import charts
+from gradscope.display.markup import Html, folded, table, tag
 from gradscope.display.report import answers, saving
 from gradscope.display.report.attributions import attributions
 from gradscope.display.report.curves import curves
 from gradscope.display.report.distributions import distributions, examples
-from gradscope.display.report.flow import flow
-from gradscope.display.report.markup import Html, folded, table, tag
+from gradscope.display.report.flow import gradient_flow
+from gradscope.display.report.headlines import headline
 from gradscope.display.results import RENDERERS, heading
 from gradscope.errors import GradscopeError
 from gradscope.public import public
@@ -25,17 +25,8 @@ from gradscope.version import __version__
 
 Source = str | os.PathLike[str] | Result
 
-_SECTIONS = (
-    answers.findings,
-    answers.top_examples,
-    answers.influences,
-    answers.shapes,
-    attributions,
-    curves,
-    flow,
-    examples,
-    distributions,
-)
+_ANSWERS = (answers.findings, answers.top_examples, answers.influences, answers.shapes, curves)
+_STATISTICS = (gradient_flow, examples, distributions)
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_REMARKS = 50
 
@@ -62,7 +53,7 @@ def report(
     with ExitStack() as stack:
         opened = [_opened(one, stack) for one in given]
         saving.check(path, [result.path for result in opened if result.path], force)
-        with np.errstate(all="ignore"):  # what is not finite is shown, not warned of
+        with charts.styled():
             page = _page(opened)
     saving.save(path, page)
     return path
@@ -81,13 +72,15 @@ def _page(results: list[Result]) -> Html:
         tag("title", "gradscope report"),
         tag("style", Html(style)),
     ]
-    links = [
-        tag("a", _title(result), href=f"#result-{n}", title=result.path)
-        for n, result in enumerate(results, 1)
-    ]
+    found = []
+    for n, result in enumerate(results, 1):
+        with intact(result):
+            found.append(
+                tag("li", tag("a", _title(result), href=f"#result-{n}"), ": ", headline(result))
+            )
     parts = (tag("article", _part(r), id=f"result-{n}") for n, r in enumerate(results, 1))
     body = [
-        tag("header", tag("h1", "gradscope report"), tag("nav", links) if links[1:] else None),
+        tag("header", tag("h1", "gradscope report"), tag("ul", found)),
         tag("main", parts),
         tag("footer", f"Made by gradscope {__version__}. Row numbers count from 0 in the data."),
     ]
@@ -105,8 +98,10 @@ def _part(result: Result) -> Iterator[Html]:
     yield tag("p.lead", " · ".join([*facts, *([result.path.name] if result.path else [])]))
     yield from (tag("p.box.warning", text) for text in result.warnings[:_MOST_REMARKS])
     with intact(result):
-        for sections in _SECTIONS:
+        yield from (explained := list(attributions(result)))
+        # Beside attributions, the spread of the gradients' sizes says nothing.
+        for sections in _ANSWERS if explained else _ANSWERS + _STATISTICS:
             yield from sections(result)
-    yield from (tag("p.remark", text) for text in result.notes[:_MOST_REMARKS])
+    notes = [tag("p.remark", text) for text in result.notes[:_MOST_REMARKS] if "--" not in text]
     rows = ([name, str(value)[:2000]] for name, value in result.attrs.items())
-    yield folded("How it was computed", table(["attribute", "value"], rows, "prose"))
+    yield folded("How it was computed", notes, table(["attribute", "value"], rows, "prose"))

@@ -63,7 +63,7 @@ def test_variants_equal_the_clean_table(tmp_path, name):
     same(batch.x[0], VALUES)
     assert batch.y[0].tolist() == [1, 2, 0]
     assert data.class_names == ("ash", "oak", "élm")
-    assert data.feature_names == ("length", "width", "mass")
+    assert data.fields[0][0].columns == ("length", "width", "mass")
     assert note in "\n".join(data.notes) and not data.warnings
     assert is_data((tmp_path / "table.csv").rename(tmp_path / "export.txt"))
 
@@ -232,7 +232,11 @@ def test_parquet_gives_the_rows_of_the_table(tmp_path):
     frame.assign(kind=pd.Categorical(["oak", "élm", "ash"])).to_parquet(path, row_group_size=2)
     batch, data = whole(path, THREE, y=("kind",), slice="1:")
     same(batch.x[0], VALUES[1:])
-    assert batch.y[0].tolist() == [2, 0] and data.feature_names == ("length", "width", "mass")
+    assert batch.y[0].tolist() == [2, 0] and data.fields[0][0].columns == (
+        "length",
+        "width",
+        "mass",
+    )
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(GradscopeError, match="truncated or damaged"):
         whole(path, THREE)

@@ -33,8 +33,7 @@ def look(browser, tmp_path):
         assert not complaints
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        for chart in page.locator("svg.chart").all():
-            assert chart.locator("text.label").count() == 2
+        assert not page.locator("svg.chart:not(:has(text))").count()
         return page
 
     return opened

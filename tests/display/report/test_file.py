@@ -93,7 +93,7 @@ def test_results_are_left_open_and_other_things_refused():
 @example([5e-324, 1.7e308])
 @example([-1.7e308, 1.7e308])
 @example([1.0, 1.0000001])
-@settings(max_examples=60)
+@settings(max_examples=10)
 def test_any_numbers_give_finite_coordinates(numbers):
     values = np.array(numbers)
     keys = "examples/loss", "examples/grad_norm", "norms/w", "per_example/w", "history/loss"

@@ -71,9 +71,9 @@ def test_rank_and_influence_show_the_right_digits(look):
     ("name", "files", "options", "selector", "count"),
     [
         ("aggregate", TWO, {"stats": True}, "h3:text('Distributions')", 1),
-        ("per_example", LENET, {"store": "compact", "slice": "0:8"}, ".flow circle", 10),
+        ("per_example", LENET, {"store": "compact", "slice": "0:8"}, "#dots use", 10),
         ("intermediate", LENET, {"gradcam": True, "slice": "5:8"}, ".explained img", 6),
-        ("input_gradients", TWO, {}, ".explained table", 12),
+        ("input_gradients", TWO, {}, ".explained svg", 12),
         ("input_gradients", TEXT, {"slice": "0:2", "method": "times-input"}, ".tokens", 2),
         ("track", TWO, {"steps": 2}, "svg.chart", 5),
         ("shapes", TEXT, {}, "td:text-is('IndexedSlices')", 1),
@@ -92,11 +92,11 @@ def test_flow_puts_a_dot_at_its_value_on_the_axis(look):
         box = locator.bounding_box()
         return box["x"] + box["width"] / 2
 
-    for dot, tick in zip(page.locator(".flow circle").all(), ["0.01", "1"], strict=True):
+    for dot, tick in zip(page.locator("#dots use").all(), ["0.01", "1"], strict=True):
         assert middle(dot) == pytest.approx(
-            middle(page.locator(f"th text:text-is('{tick}')")), abs=2
+            middle(page.locator(f"svg text:text-is('{tick}')")), abs=2
         )
-    assert page.locator(".flow .bad").all_inner_texts() == ["not finite in 1 of 3"]
+    assert page.locator("td .bad").all_text_contents() == ["not finite in 1 of 3"]
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
@@ -149,10 +149,10 @@ def test_names_stay_text(look, tmp_path):
         viewport={"width": 400, "height": 800},
     )
     assert not page.locator("script, [onerror]").count()
-    for selector in (".flow code", ".box code", ".excerpt", ".legend li", ".series title", "h2"):
+    for selector in ("td code", ".box code", ".excerpt", ".legend li", "h2"):
         assert HOSTILE in page.locator(selector).all_text_contents()
     assert page.locator("img").first.get_attribute("alt") == HOSTILE * 2
-    assert "a\\x1b[2J\\udc80" in page.locator(".flow code").all_text_contents()
+    assert "a\\x1b[2J\\udc80" in page.locator("svg text").all_text_contents()
 
 
 def test_hundreds_of_weights_over_a_long_history(look, tmp_path):
@@ -163,9 +163,9 @@ def test_hundreds_of_weights_over_a_long_history(look, tmp_path):
     for n in range(400):
         arrays["history", "norm", f"block{n}.kernel"] = curve * (0.9**n if n % 50 else np.nan)
     page = look(written("history", arrays))
-    assert page.locator(".line").first.bounding_box()["height"] > 150
+    assert page.locator("svg path[clip-path][style*=accent]").first.bounding_box()["height"] > 150
     assert page.get_by_text("first at step 4,001").count() == 1
-    assert page.locator(".flow tbody tr").count() == 400
+    assert section(page, "Gradient flow").locator("tbody tr").count() == 400
     assert (tmp_path / "report.html").stat().st_size < 1e6
 
 

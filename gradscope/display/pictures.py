@@ -1,4 +1,4 @@
-"""Images and heat maps, as small PNGs inside the page."""
+"""Images and heat maps: as colours from 0 to 1, and as PNGs inside a page."""
 
 import base64
 import io
@@ -6,7 +6,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from gradscope.display.report.markup import Html, tag
+from gradscope.display.markup import Html, tag
 
 _CHANNELS = (1, 3, 4)
 _POSITIVE, _NEGATIVE, _NOT_FINITE = (0.92, 0.25, 0.08), (0.1, 0.42, 0.95), (1.0, 0.0, 1.0)
@@ -23,19 +23,22 @@ def as_image(values: np.ndarray) -> np.ndarray | None:
     return values.astype(float) if min(values.shape[:2]) > 1 else None
 
 
-def thumbnail(image: np.ndarray, side: int, text: str) -> Html:
-    return _element(_colours(image, side), text)
-
-
-def overlay(image: np.ndarray, heat: np.ndarray, side: int, text: str) -> Html:
-    """A signed map of any resolution, over a pale copy of the image."""
-    pale = 0.55 + 0.4 * _colours(image, side).mean(axis=-1, keepdims=True)
+def overlay(image: np.ndarray | None, heat: np.ndarray, side: int) -> np.ndarray:
+    """A signed map of any resolution, over a pale copy of the image or over a blank."""
+    image = np.zeros((*heat.shape, 1)) if image is None else image
+    pale = 0.55 + 0.4 * coloured(image, side).mean(axis=-1, keepdims=True)
     height, width = pale.shape[:2]
     heat = _resized(heat[..., None], height, width)
     level = strengths(heat)
     colour = np.where(heat > 0, _POSITIVE, _NEGATIVE)
     mixed = pale + 0.9 * np.abs(level) * (colour - pale)
-    return _element(np.where(np.isfinite(heat), mixed, _NOT_FINITE), text)
+    return np.where(np.isfinite(heat), mixed, _NOT_FINITE)
+
+
+def tint(level: float) -> str:
+    """The colour of a strength from -1 to 1, over white."""
+    colour = 1 + 0.7 * abs(level) * (np.array(_POSITIVE if level > 0 else _NEGATIVE) - 1)
+    return "#" + bytes((255 * colour).round().astype(np.uint8)).hex()
 
 
 def strengths(values: np.ndarray) -> np.ndarray:
@@ -46,7 +49,7 @@ def strengths(values: np.ndarray) -> np.ndarray:
     return np.clip(values / peak, -1, 1)
 
 
-def _colours(image: np.ndarray, side: int) -> np.ndarray:
+def coloured(image: np.ndarray, side: int) -> np.ndarray:
     """RGB from 0 to 1, at most `side` pixels each way. The model's own scaling is not known."""
     image = image[..., :3] if image.shape[-1] in _CHANNELS else image.mean(-1, keepdims=True)
     shrink = max(1, max(image.shape[:2]) / side)
@@ -67,7 +70,7 @@ def _resized(image: np.ndarray, height: int, width: int) -> np.ndarray:
     return np.stack(resized, axis=-1) * unit
 
 
-def _element(colours: np.ndarray, text: str) -> Html:
+def element(colours: np.ndarray, text: str) -> Html:
     png = io.BytesIO()
     Image.fromarray((np.nan_to_num(colours) * 255).round().astype(np.uint8)).save(png, "PNG")
     data = base64.b64encode(png.getvalue()).decode()

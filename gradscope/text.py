@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 from rich import box
 from rich.cells import cell_len
@@ -18,8 +19,17 @@ _GAP = 2
 class Terminal(Console):
     """A console that interprets nothing in what it prints, and outlives its reader."""
 
-    def __init__(self, stderr: bool = False):
-        super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
+    def __init__(self, stderr: bool = False, file: TextIO | None = None):
+        super().__init__(
+            stderr=stderr,
+            file=file,
+            width=100 if file else None,
+            force_jupyter=False if file else None,
+            color_system=None if file else "auto",
+            markup=False,
+            emoji=False,
+            highlight=False,
+        )
 
     def on_broken_pipe(self) -> None:
         self.quiet = True

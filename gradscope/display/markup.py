@@ -1,12 +1,12 @@
-"""HTML and SVG, built so that whatever is not made by `tag` is escaped."""
+"""HTML, built so that whatever is not made by `tag` is escaped."""
 
 import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gradscope.display.text import number, safe
+from gradscope.text import number, safe
 
-_EMPTY = {"img", "meta", "link"}
+_EMPTY = {"br", "img", "meta", "link"}
 
 
 class Html(str):

@@ -1,12 +1,14 @@
-"""Progress on stderr: a bar in a terminal, and now and then a line in a log."""
+"""Progress: a bar in a terminal or a notebook, and now and then a line in a log."""
 
+import html
+import sys
 import time
 from typing import Self
 
 from rich import progress as bars
 
-from gradscope.display.text import Terminal, counted, safe_lines
-from gradscope.store.space import size_text
+from gradscope.errors import size_text
+from gradscope.text import Terminal, counted, safe_lines
 
 SECONDS_BETWEEN_LINES = 30.0
 
@@ -62,3 +64,46 @@ class Progress:
 
     def _say(self, text: str) -> None:
         self._terminal.print(safe_lines(text), style="dim", soft_wrap=True)
+
+
+class NotebookProgress:
+    """A browser's own bar. rich's would need ipywidgets."""
+
+    def __init__(self) -> None:
+        self._rows = self._done = 0
+        self._shown = 0.0
+        self._display = sys.modules["IPython.display"].display(
+            self._page("Loading"), raw=True, display_id=True
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._display.update({"text/plain": "", "text/html": ""}, raw=True)
+
+    def note(self, text: str) -> None:
+        self._display.update(self._page(text), raw=True)
+
+    stage = note
+
+    def start(self, rows: int, nbytes: int | None, done: int = 0) -> None:
+        self._rows, self._done = rows, done
+        self.advance(0)
+
+    def advance(self, rows: int) -> None:
+        self._done += rows
+        if time.monotonic() - self._shown > 0.25:
+            self._shown = time.monotonic()
+            self.note(f"{self._done:,} of {self._rows:,}")
+
+    def _page(self, text: str) -> dict[str, str]:
+        share = f' value="{self._done / self._rows}"' if self._rows else ""
+        return {
+            "text/plain": text,
+            "text/html": f"<progress{share}></progress> {html.escape(text)}",
+        }
+
+
+def progress_bar() -> Progress | NotebookProgress:
+    return NotebookProgress() if Terminal().is_jupyter else Progress()

@@ -1,0 +1,111 @@
+"""A row's name, loss, label and prediction, in the words that a list of examples uses."""
+
+from contextlib import suppress
+from typing import TypeAlias
+
+import numpy as np
+
+from gradscope.data import Batch, Data
+from gradscope.engine.engine import Engine
+from gradscope.engine.graphs import map_tensors
+from gradscope.engine.request import Request
+from gradscope.errors import GradscopeError
+
+Class: TypeAlias = int | str
+Value: TypeAlias = Class | float | list[Class] | None
+
+
+class Predictions:
+    """About the first output that has labels. What is too large to say in a few words is None."""
+
+    def __init__(self, engine: Engine, names: tuple[str, ...] | None) -> None:
+        self._engine, self._names, outputs = engine, names, engine.signature.outputs
+        self._output = output = next((output for output in outputs if output.loss), outputs[0])
+        self._brief = sum(size != 1 for size in output.shape) <= 1
+        self.request = Request(outputs=self._brief)
+
+    def losses(self, batch: Batch) -> np.ndarray:
+        return np.asarray(self._engine.run(self.request, self._engine.feed(batch)).loss)
+
+    def describe(self, data: Data, position: int) -> dict[str, Value]:
+        [loss], [prediction] = self._run(data.read(position, position + 1))
+        return self.labelled(data, position) | {"loss": float(loss), "prediction": prediction}
+
+    def labelled(self, data: Data, position: int) -> dict[str, Value]:
+        rows = data.index[position : position + 1]
+        names, [label] = data.names(rows), self._labels(data, rows)
+        return {"row": int(rows[0]), "name": None if names is None else names[0], "label": label}
+
+    def wrong(self, data: Data, batch_size: int | None) -> np.ndarray:
+        """The numbers of the rows that the model misclassifies."""
+        if not (self._output.classes and self._brief and data.truth):
+            lacking = (
+                "labels whose classes are the model's"
+                if self._output.classes and self._brief
+                else "a model that gives one class a row"
+            )
+            raise GradscopeError(f"--rows wrong needs {lacking}.\nGive row numbers instead.")
+        size = (
+            batch_size
+            or self._engine.program(self.request, self._engine.feed(data.read(0, 1))).batch_size
+        )
+        found = []
+        for start in range(0, len(data), size):
+            batch = data.read(start, start + size)
+            pairs = zip(self._labels(data, batch.index), self._run(batch)[1], strict=True)
+            found.append(batch.index[[label is not None and label != got for label, got in pairs]])
+        if not len(rows := np.concatenate(found)):
+            raise GradscopeError(
+                f"--rows wrong finds none: all {len(data):,} rows are classified rightly."
+            )
+        return rows
+
+    def _run(self, batch: Batch) -> tuple[np.ndarray, list[Value]]:
+        results = map_tensors(np.asarray, self._engine.run(self.request, self._engine.feed(batch)))
+        outputs = results.outputs.get(self._output.name, np.full(len(batch), np.nan))
+        return results.loss, [self._prediction(row.ravel()) for row in outputs]
+
+    def _labels(self, data: Data, rows: np.ndarray) -> list[Value]:
+        if not (self._brief and data.truth and data.truth.array.dtype.kind in "biuf"):
+            return [None] * len(rows)
+        with suppress(GradscopeError):  # a row without a label, where none is needed
+            return [self._label(row.ravel().astype(float)) for row in data.truth.array.take(rows)]
+        return [self._labels(data, row)[0] for row in rows[:, None]] if len(rows) > 1 else [None]
+
+    def _label(self, values: np.ndarray) -> Value:
+        if not np.isfinite(values).all():
+            return None
+        if self._exclusive:
+            return self._named(values.argmax() if len(values) > 1 else values[0])
+        if self._binary and np.isin(values, (0, 1)).all():
+            return self._switched(values == 1)
+        return float(values[0]) if len(values) == 1 else None
+
+    def _prediction(self, values: np.ndarray) -> Value:
+        if not np.isfinite(values).all():
+            return None
+        if self._exclusive and len(values) > 1:
+            return self._named(values.argmax())
+        if self._binary:
+            logits = self._output.from_logits and not self._output.activation
+            return self._switched(values > (0 if logits else 0.5))
+        return float(values[0]) if len(values) == 1 else None
+
+    @property
+    def _exclusive(self) -> bool:
+        output = self._output
+        return bool(output.classes and not self._binary) or output.activation == "softmax"
+
+    @property
+    def _binary(self) -> bool:
+        output = self._output
+        sigmoid = bool(output.classes) and output.activation == "sigmoid"
+        return output.loss == "binary" or (sigmoid and output.loss not in ("sparse", "categorical"))
+
+    def _switched(self, on: np.ndarray) -> Value:
+        """One yes or no is class 1 or 0. Several are the list of the classes that are on."""
+        return self._named(on[0]) if len(on) == 1 else [self._named(n) for n in np.flatnonzero(on)]
+
+    def _named(self, number: float | np.number) -> Class:
+        names = self._names or ()
+        return names[int(number)] if 0 <= number < len(names) else int(number)
