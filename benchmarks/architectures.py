@@ -1,7 +1,7 @@
 """Checks all four kinds of gradient on real architectures, against a plain tape on batches of one.
 
     pip install . keras-hub keras==3.15.1 'tokenizers<1' huggingface_hub safetensors
-    pip install scikit-learn pillow
+    pip install scikit-learn sentencepiece
     python benchmarks/architectures.py [NAME...]
 
 The keras-hub models are downloaded from huggingface.co. Each model runs in a process of its own,

@@ -1,6 +1,6 @@
 """What GradientLogger adds to an epoch of LeNet-5: python benchmarks/callback.py
 
-The difference between two trainings is mostly noise at this size. So the table also gives the
+The difference between two trainings is mostly noise at this size. So the table gives the
 time spent inside the callback, which is all of its cost: it has no thread of its own.
 """
 
@@ -81,13 +81,9 @@ def main():
     }
     plain = medians["none"][0]
     print(f"{given.rows:,} rows in batches of {given.batch_size}, {given.probe} probe rows\n")
-    print("| logging | epoch | over none | inside the callback | of an epoch |")
-    print("|---|---|---|---|---|")
-    for name, (whole, inside) in medians.items():
-        print(
-            f"| {name} | {whole * 1e3:.0f} ms | {whole / plain - 1:+.1%} "
-            f"| {inside * 1e3:.1f} ms | {inside / plain:.1%} |"
-        )
+    print("| logging | inside the callback | of an epoch |\n|---|---|---|")
+    for name, (_, inside) in list(medians.items())[1:]:
+        print(f"| {name} | {inside * 1e3:.1f} ms | {inside / plain:.1%} |")
 
 
 if __name__ == "__main__":

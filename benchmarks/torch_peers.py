@@ -94,3 +94,28 @@ def opacus(name, norms):
         return [gradient.flatten(1).norm(dim=1) for gradient in gradients] if norms else gradients
 
     return call
+
+
+def opacus_clipped(name):
+    """Ghost clipping's two backward passes; for the LSTM, which it refuses, whole gradients."""
+    model, x, y = build(name)
+    ghost = name != "lstm"
+    wrapper = GradSampleModuleFastGradientClipping if ghost else GradSampleModule
+    wrapped = wrapper(model, loss_reduction="sum")
+
+    def call():
+        wrapped.zero_grad(set_to_none=True)
+        losses = functional.cross_entropy(wrapped(x), y, reduction="none")
+        losses.sum().backward(retain_graph=ghost)
+        if not ghost:
+            rows = [parameter.grad_sample.flatten(1) for parameter in model.parameters()]
+            norms = torch.stack([row.norm(dim=1) for row in rows]).norm(dim=0)
+            return [(1 / norms).clamp(max=1) @ row for row in rows]
+        scale = wrapped.get_clipping_coef()
+        model.zero_grad()
+        wrapped.disable_hooks()
+        (scale * losses).sum().backward()
+        wrapped.enable_hooks()
+        return [parameter.grad for parameter in model.parameters()]
+
+    return call

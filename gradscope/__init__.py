@@ -8,6 +8,8 @@ from gradscope.version import __version__
 
 if TYPE_CHECKING:
     from gradscope.analysis.aggregate import aggregate
+    from gradscope.analysis.compare import compare
+    from gradscope.analysis.curvature import curvature
     from gradscope.analysis.doctor import doctor
     from gradscope.analysis.examples.influence import influence
     from gradscope.analysis.examples.rank import rank
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "track": "analysis.training.track",
     "GradientLogger": "analysis.training.callback",
+    "compare": "analysis.compare",
+    "curvature": "analysis.curvature",
     "doctor": "analysis.doctor",
     "rank": "analysis.examples.rank",
     "influence": "analysis.examples.influence",
@@ -46,6 +50,8 @@ __all__ = [
     "Scope",
     "__version__",
     "aggregate",
+    "compare",
+    "curvature",
     "doctor",
     "influence",
     "input_gradients",

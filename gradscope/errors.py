@@ -1,6 +1,7 @@
 """The one error that users meet, and the wording that its messages share."""
 
 import difflib
+import math
 import numbers
 from collections.abc import Iterable
 
@@ -49,3 +50,8 @@ def size_text(nbytes: float) -> str:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
     return f"{nbytes:.3g} PB"
+
+
+def check_positive(flag: str, value: object) -> None:
+    if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+        raise GradscopeError(f"--{flag} must be a number above 0, not {value!r}.")

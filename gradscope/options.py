@@ -19,6 +19,8 @@ ClassWeight: TypeAlias = str | Mapping[int, float] | Mapping[str, float]
 Reduction = Literal["mean", "sum", "batch"]
 Store = Literal["full", "compact", "norms"]
 Attribution = Literal["gradient", "times-input", "smoothgrad", "integrated"]
+Matrix = Literal["hessian", "ggn"]
+Influence = Literal["dot", "ekfac", "cg"]
 Ranking = Literal["norm", "self-influence", "loss"]
 Rows: TypeAlias = str | int | Sequence[int] | Sequence[str]
 

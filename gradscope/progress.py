@@ -52,8 +52,17 @@ class Progress:
         size = "" if nbytes is None else f"; the result will take about {size_text(nbytes)}"
         resumed = f"; resuming after {done:,}" if done else ""
         self._say(f"Computing {counted(rows, 'example')}{size}{resumed}.")
-        self._rows, self._done, self._last_line = rows, done, time.monotonic()
-        self._bar.reset(self._task, total=rows, completed=done, description="Computing")
+        self._reset("Computing", rows, done)
+
+    def begin(self, title: str, rows: int) -> None:
+        """A pass before the main one. Where there is no bar, each title is said once."""
+        if self._bar.disable:
+            self.note(f"{title.partition(',')[0]}.")
+        self._reset(title, rows, 0)
+
+    def _reset(self, title: str, rows: int, done: int) -> None:
+        self._rows, self._done = rows, done
+        self._bar.reset(self._task, total=rows, completed=done, description=title)
 
     def advance(self, rows: int) -> None:
         self._done += rows
@@ -71,7 +80,7 @@ class NotebookProgress:
 
     def __init__(self) -> None:
         self._rows = self._done = 0
-        self._shown = 0.0
+        self._title, self._shown = "", 0.0
         self._display = sys.modules["IPython.display"].display(
             self._page("Loading"), raw=True, display_id=True
         )
@@ -88,14 +97,17 @@ class NotebookProgress:
     stage = note
 
     def start(self, rows: int, nbytes: int | None, done: int = 0) -> None:
-        self._rows, self._done = rows, done
-        self.advance(0)
+        self.begin("Computing", rows)
+        self.advance(done)
+
+    def begin(self, title: str, rows: int) -> None:
+        self._title, self._rows, self._done = title, rows, 0
 
     def advance(self, rows: int) -> None:
         self._done += rows
         if time.monotonic() - self._shown > 0.25:
             self._shown = time.monotonic()
-            self.note(f"{self._done:,} of {self._rows:,}")
+            self.note(f"{self._title}: {self._done:,} of {self._rows:,}")
 
     def _page(self, text: str) -> dict[str, str]:
         share = f' value="{self._done / self._rows}"' if self._rows else ""

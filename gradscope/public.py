@@ -13,7 +13,14 @@ from gradscope.errors import GradscopeError
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
-_CHOICES = (options.Reduction, options.Store, options.Attribution, options.Ranking)
+_CHOICES = (
+    options.Reduction,
+    options.Store,
+    options.Attribution,
+    options.Ranking,
+    options.Matrix,
+    options.Influence,
+)
 _WORDS = "|".join(
     ["loss", "step", "output", "last", "wrong", *(word for c in _CHOICES for word in get_args(c))]
 )

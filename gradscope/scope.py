@@ -1,10 +1,11 @@
 """`Scope`: the engine one batch at a time, for a training loop."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
-from typing import Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, get_args
 
 import numpy as np
 import tensorflow as tf
@@ -15,20 +16,24 @@ from gradscope.data import DataOptions, check_batch, open_source
 from gradscope.data.arrays import as_text, is_text
 from gradscope.data.live import to_group
 from gradscope.data.matching import members
-from gradscope.engine.engine import Engine
+from gradscope.engine.engine import Engine, clipping
 from gradscope.engine.graphs import outermost, rows_of, tensors_in, with_tensors
 from gradscope.engine.program import Program
 from gradscope.engine.request import Form, Request, Results
+from gradscope.errors import check_choice, check_positive
 from gradscope.models.changes import Fingerprint
 from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
 from gradscope.models.network import Settings
 from gradscope.models.patterns import Patterns, choose_layers, choose_weights
-from gradscope.options import Model, Reduction
+from gradscope.options import Matrix, Model, Reduction
 from gradscope.public import as_keywords, keyword_errors, public
 from gradscope.spec import check_reduction
 from gradscope.symbolic import stand_ins, symbolic_feed
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
 
 _LEAST_COMPILED_ROWS = 16
 
@@ -38,20 +43,13 @@ Method = Callable[Concatenate["Scope", Arguments], Tensors]
 
 
 def _public(method: Method[Arguments]) -> Method[Arguments]:
-    """Trace again if the model has changed since the last call, and keep AutoGraph out."""
+    """Follow the model, and keep AutoGraph out."""
 
     @tf.autograph.experimental.do_not_convert
     @wraps(method)
     def call(self: "Scope", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensors:
-        if self._fingerprint and self._fingerprint.has_changed():
-            self._engines, self._weights, self._used = {}, None, set()
-        try:
-            with keyword_errors():
-                return method(self, *args, **kwargs)
-        finally:
-            # Tracing calls the model, which may change itself: by counting its calls, say.
-            if self._engines and (not self._fingerprint or self._fingerprint.has_changed()):
-                self._fingerprint = Fingerprint(next(iter(self._engines.values())).names.everything)
+        with self._following():
+            return method(self, *args, **kwargs)
 
     return call
 
@@ -93,6 +91,7 @@ class Scope:
         self.missing: dict[str, str] = {}
         self.methods: dict[str, str] = {}
         self.slow: dict[str, str] = {}
+        self.clipped: tf.Tensor | None = None
 
     @_public
     def aggregate(
@@ -102,9 +101,15 @@ class Scope:
         sample_weight: object = None,
         *,
         reduction: Reduction = "mean",
+        clip: float | tf.Tensor | None = None,
     ) -> Tensors:
-        """One dense gradient for each weight, with the penalty's."""
-        check_reduction(reduction)
+        """One dense gradient for each weight, with the penalty's.
+
+        `clip` first shortens each example's gradient to at most that norm over the chosen weights.
+        `clipped` is then the share of the examples that it shortened.
+        """
+        check_reduction(reduction, clip is not None)
+        check_positive("clip", None if tf.is_tensor(clip) else clip)
         engine, feed = self._prepare(x, y, sample_weight)
         weights = self._chosen(engine)
         if reduction == "batch":
@@ -112,7 +117,9 @@ class Scope:
             if len(found) < len(weights):
                 self.missing |= engine.program(Request(weights), feed).plan.remarks.no_gradient
         else:
-            found = self._for_weights(engine, feed, "sum").sums
+            results = self._for_weights(engine, clipping(feed, clip), "sum")
+            found, cut = results.sums, results.clip
+            self.clipped = None if cut is None else tf.reduce_mean(tf.cast(cut, tf.float32))
             if reduction == "mean":
                 rows = tf.cast(tf.size(feed.index), engine.network.dtype)
                 found = {name: total / rows for name, total in found.items()}
@@ -151,6 +158,39 @@ class Scope:
     def input_gradients(self, x: object, y: object = None, sample_weight: object = None) -> Tensors:
         """(N, *input's shape) for each input; for token ids, at the embedding's output."""
         return self._at_sites(*self._prepare(x, y, sample_weight), Request(inputs=True))
+
+    def operator(
+        self, x: object, y: object = None, sample_weight: object = None, matrix: Matrix = "hessian"
+    ) -> "LinearOperator":
+        """The Hessian or the Gauss-Newton matrix over these rows, at the current weights.
+
+        It acts on the chosen weights, flattened and joined in model order.
+        """
+        from gradscope.operators import Operator, stand_in  # SciPy takes a while to import
+
+        with self._following():
+            check_choice("matrix", matrix, get_args(Matrix))
+            engine, feed = self._prepare(x, y, sample_weight)
+            if matrix == "ggn" and (text := stand_in(engine)):
+                warnings.warn(text, stacklevel=2)
+
+            def feeds(size: int) -> Iterator[Feed]:
+                return (rows_of(feed, start, start + size) for start in range(0, len(feed), size))
+
+            return Operator(engine, self._chosen(engine), matrix, feeds, feed)
+
+    @contextmanager
+    def _following(self) -> Iterator[None]:
+        """Trace again if the model has changed since the last call."""
+        if self._fingerprint and self._fingerprint.has_changed():
+            self._engines, self._weights, self._used = {}, None, set()
+        try:
+            with keyword_errors():
+                yield
+        finally:
+            # Tracing calls the model, which may change itself: by counting its calls, say.
+            if self._engines and (not self._fingerprint or self._fingerprint.has_changed()):
+                self._fingerprint = Fingerprint(next(iter(self._engines.values())).names.everything)
 
     def _prepare(self, x: object, y: object, sample_weight: object) -> tuple[Engine, Feed]:
         given = x, y, sample_weight

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from gradscope.errors import check_choice
+from gradscope.errors import GradscopeError, check_choice
 from gradscope.options import Reduction
 
 LossKind = Literal["sparse", "categorical", "binary", "elementwise", "other"]
@@ -73,5 +73,9 @@ class Batch:
         )
 
 
-def check_reduction(reduction: str) -> None:
+def check_reduction(reduction: str, clipped: bool = False) -> None:
     check_choice("reduction", reduction, get_args(Reduction))
+    if clipped and reduction == "batch":
+        raise GradscopeError(
+            "--clip needs the examples' own gradients. Use --reduction mean or sum."
+        )

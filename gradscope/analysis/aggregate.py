@@ -1,13 +1,17 @@
 """`aggregate`: one gradient for each weight, over all the rows."""
 
+from collections.abc import Collection
 from typing import Any, Unpack
 
 import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.data import Batch
+from gradscope.engine.engine import clipping
 from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Form, Request
+from gradscope.errors import check_positive
+from gradscope.models.forward import Feed
 from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.options import (
     Model,
@@ -33,36 +37,53 @@ def aggregate(
     weights: Patterns = None,
     reduction: Reduction = "mean",
     stats: bool = False,
+    clip: float | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """The mean or sum of the examples' gradients plus the penalty's, or Keras's batch gradient.
 
     Args:
         reduction: The mean or sum over examples, or Keras's own loss on the rows as one batch.
-        stats: Add the variance across examples, and signal-to-noise.
+        stats: Add the variance across examples, signal-to-noise and the noise scale.
+        clip: First shorten each example's gradient to at most this norm over the chosen weights.
     """
-    check_reduction(reduction)
-    arguments = {"weights": weights, "reduction": reduction, "stats": stats}
+    check_reduction(reduction, clip is not None)
+    check_positive("clip", clip)
+    arguments = {"weights": weights, "reduction": reduction, "stats": stats, "clip": clip}
     return run(Aggregate, model, data, arguments, options)
 
 
 class Aggregate(Job):
     command = "aggregate"
 
-    def __init__(self, setup: Setup, weights: Patterns, reduction: str, stats: bool) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        weights: Patterns,
+        reduction: str,
+        stats: bool,
+        clip: float | None = None,
+    ) -> None:
         super().__init__(setup)
-        self.reduction, self.stats = reduction, stats
+        self.reduction, self.stats, self.clip = reduction, stats, clip
         self.weights, self.left_out = choose_weights(
             self.engine.names, weights, setup.options["include_frozen"]
         )
         form: Form = "moments" if stats else "sum"
-        self.program = setup.program(Request(self.weights, frozenset([form])))
+        self.program = setup.program(
+            Request(self.weights, frozenset([form])), self.feed(setup.first())
+        )
+
+    def feed(self, batch: Batch) -> Feed:
+        return clipping(super().feed(batch), self.clip)
 
     def nbytes(self) -> int:
         return super().nbytes() + self.weight_bytes() * (1 + self.stats)
 
     def step(self, batch: Batch) -> Step:
         step, results = self.run(batch)
+        if results.clip is not None:
+            step.totals["examples", "clipped"] = Sum(results.clip.sum())
         for name, total in results.sums.items():
             step.totals[name,] = Sum(total)
         for name, found in results.moments.items():
@@ -78,6 +99,10 @@ class Aggregate(Job):
         for key, reducer in totals.items():
             if isinstance(reducer, TableMoments):
                 totals[key] = reducer.over(rows, engine.names.weights[key[0]].shape)
+        if clipped := totals.pop(("examples", "clipped"), None):
+            writer.record("clipped", {"norm": self.clip, "share": clipped.value / rows})
+        if self.stats and rows > 1:
+            writer.attribute("noise_scale", _noise_scale(totals.values(), rows))
         gradients, methods = self._reduced(totals, penalty), self.program.methods
         for name, gradient in gradients.items():
             attributes: dict[str, Any] = {}
@@ -142,3 +167,11 @@ class Aggregate(Job):
                 f"{together:.5g}. Masks, ignored classes, a summed loss or add_loss term, and "
                 "losses such as Dice can do this. Training follows --reduction batch."
             )
+
+
+def _noise_scale(moments: Collection[Moments], rows: int) -> float:
+    """tr Σ / ‖mean‖² (McCandlish et al., 2018). Infinite where the mean is lost in the noise."""
+    with np.errstate(all="ignore"):
+        trace = sum(part.deviations.sum(dtype=float) for part in moments) / (rows - 1)
+        signal = sum(np.square(part.total / rows, dtype=float).sum() for part in moments)
+        return float(np.divide(trace, np.maximum(signal - trace / rows, 0)))

@@ -1,5 +1,6 @@
 """`per-example`: each row's gradient for each weight."""
 
+import math
 from typing import Any, Unpack, get_args
 
 import numpy as np
@@ -17,9 +18,11 @@ from gradscope.options import (
 from gradscope.public import public
 from gradscope.run.job import Job, Step
 from gradscope.run.loop import run
-from gradscope.run.reducers import Size, Totals
+from gradscope.run.reducers import Joined, Size, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Key, Result, Writer
+
+_PERCENTS, _MOST_SORTED = (10, 25, 50, 75, 90, 99), 100_000
 
 
 @public
@@ -58,7 +61,9 @@ class PerExample(Job):
             self.engine.names, weights, setup.options["include_frozen"]
         )
         self.group = "norms" if store == "norms" else "per_example"
-        self.program = setup.program(Request(self.weights, frozenset([store, "norms"]), project))
+        self.program = setup.program(
+            Request(self.weights, frozenset([store, "norms"]), project=project)
+        )
 
     def step(self, batch: Batch) -> Step:
         step, results = self.run(batch)
@@ -68,11 +73,16 @@ class PerExample(Job):
             step.totals[name,] = Size.of(squares, batch.index)
             total += squares
         step.rows["examples", "grad_norm"] = np.sqrt(total).astype(self.dtype)
+        stride = math.ceil(len(self.setup.data) / _MOST_SORTED)
+        kept = np.searchsorted(self.setup.data.index, batch.index) % stride == 0
+        step.totals["examples", "grad_norm"] = Joined(np.sqrt(total[kept & np.isfinite(total)]))
         step.rows |= _paths(results, self.weights)
         return step
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         engine, methods = self.engine, self.program.methods
+        if len(norms := totals["examples", "grad_norm"].values) > 1:
+            writer.record("norm_percentiles", {str(n): np.percentile(norms, n) for n in _PERCENTS})
         for key in self.first_step.rows:
             if key[0] in ("per_example", "compact", "norms"):
                 name = key[1]

@@ -3,6 +3,8 @@
 import click
 
 from gradscope.cli.aggregate import aggregate
+from gradscope.cli.compare import compare
+from gradscope.cli.curvature import curvature
 from gradscope.cli.doctor import doctor
 from gradscope.cli.influence import influence
 from gradscope.cli.inputs import input_gradients
@@ -16,24 +18,27 @@ from gradscope.cli.show import show
 from gradscope.cli.track import track
 from gradscope.version import __version__
 
-COMMANDS = [
-    aggregate,
-    per_example,
-    intermediate,
-    input_gradients,
-    shapes,
-    track,
-    doctor,
-    rank,
-    influence,
-    show,
-    report,
-]
+SECTIONS: dict[str, list[click.Command]] = {
+    "Gradients": [aggregate, per_example, intermediate, input_gradients],
+    "Analyses": [shapes, doctor, track, curvature, compare, rank, influence],
+    "Results": [show, report],
+}
+COMMANDS = [command for section in SECTIONS.values() for command in section]
+
+
+class Sectioned(CommandGroup):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{c.name:{width}}", c.get_short_help_str(80)) for c in commands]
+                )
 
 
 @click.group(
     "gradscope",
-    cls=CommandGroup,
+    cls=Sectioned,
     commands=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done; 1 doctor found an error; 2 the call, the files or the disk are at "

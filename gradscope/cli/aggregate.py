@@ -2,7 +2,7 @@ from typing import Any, get_args
 
 import click
 
-from gradscope.cli.options import command, weights
+from gradscope.cli.options import ABOVE_ZERO, command, weights
 from gradscope.cli.running import run
 from gradscope.options import Reduction
 
@@ -15,7 +15,15 @@ from gradscope.options import Reduction
     help="The mean (default) or the sum over examples, or the gradient of the loss that Keras "
     "computes with the whole slice as one batch.",
 )
-@click.option("--stats", is_flag=True, help="Add the variance across examples and signal-to-noise.")
+@click.option(
+    "--stats", is_flag=True, help="Add the variance, signal-to-noise and the noise scale."
+)
+@click.option(
+    "--clip",
+    metavar="C",
+    type=ABOVE_ZERO,
+    help="First shorten each example's gradient to a norm of at most C.",
+)
 def aggregate(**options: Any) -> None:
     """One gradient for each weight, over all examples.
 

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from gradscope.cli.options import POSITIVE, command, weights
+from gradscope.cli.options import POSITIVE, command, damping, method, weights
 from gradscope.cli.running import run
 
 
@@ -23,6 +23,8 @@ from gradscope.cli.running import run
     "--top", metavar="K", type=POSITIVE, help="Examples to list on each side. Default: 5."
 )
 @weights
+@method
+@damping
 @click.option(
     "--checkpoints",
     metavar="GLOB",
@@ -37,8 +39,9 @@ from gradscope.cli.running import run
 def influence(**options: Any) -> None:
     """The training examples that most help and hurt each query.
 
-    A score is the inner product of two examples' gradients: positive where training on the one
-    lowers the other's loss. DATA is the training data. Writes <model>.influence.h5.
+    A score is positive where training on the example lowers the query's loss. With --method
+    ekfac it predicts by how much.
+    DATA is the training data. Writes <model>.influence.h5.
 
     \b
     Examples:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
-from gradscope.options import MEANINGS
+from gradscope.options import MEANINGS, Influence
 
+ABOVE_ZERO = click.FloatRange(min=0, min_open=True)
 POSITIVE = click.IntRange(min=1)
 
 
@@ -76,6 +77,19 @@ for _section, _options in SECTIONS.items():
 
 weights = click.option(
     "--weights", metavar="PATTERN", multiple=True, help=f"{MEANINGS['weights']} Repeatable."
+)
+
+method = click.option(
+    "--method",
+    type=click.Choice(get_args(Influence)),
+    help="Plain inner products (default), or the predicted effect of leaving an example out: with "
+    "the curvature approximated by EK-FAC, or solved for by conjugate gradients.",
+)
+damping = click.option(
+    "--damping",
+    metavar="NUMBER",
+    type=ABOVE_ZERO,
+    help="Added to the curvature's eigenvalues. Default: twice their mean.",
 )
 
 

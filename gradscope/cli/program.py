@@ -22,9 +22,6 @@ _ASCII = {"×": "x", "…": "~", "█": "#", "▏": "|", "─": "-"}
 class CommandGroup(click.Group):
     _interrupted = False
 
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
-
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

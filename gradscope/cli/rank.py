@@ -2,7 +2,7 @@ from typing import Any, get_args
 
 import click
 
-from gradscope.cli.options import POSITIVE, command, weights
+from gradscope.cli.options import POSITIVE, command, damping, method, weights
 from gradscope.cli.running import run
 from gradscope.options import Ranking
 
@@ -15,6 +15,8 @@ from gradscope.options import Ranking
 )
 @click.option("--top", metavar="K", type=POSITIVE, help="How many examples to list. Default: 20.")
 @weights
+@method
+@damping
 @click.option(
     "--checkpoints",
     metavar="GLOB",

@@ -2,7 +2,7 @@ from typing import Any, get_args
 
 import click
 
-from gradscope.cli.options import command, weights
+from gradscope.cli.options import ABOVE_ZERO, command, weights
 from gradscope.cli.running import run
 from gradscope.options import Reduction
 
@@ -19,6 +19,12 @@ from gradscope.options import Reduction
     metavar="GLOB",
     multiple=True,
     help="Saved models or weights files, taken in natural order. Quote it. Repeatable.",
+)
+@click.option(
+    "--learning-rate",
+    metavar="R",
+    type=ABOVE_ZERO,
+    help="Step with this rate in place of the optimiser's.",
 )
 @click.option("--keep-gradients", is_flag=True, help="Store the gradients, not only statistics.")
 @weights

@@ -151,6 +151,7 @@ class Data:
         self.class_names = given or next((f.classes for f in y if f and f.classes), None)
         # The labels to show beside a prediction, even where the objective reads none.
         self.truth = next(filter(None, y), None)
+        self.groups: Array | None = None
         self.notes, self.warnings, self.close = log.notes, log.warnings, close
         self.log, self._scale, self._live = log, scale, live
         spec = signature.outputs[chosen] if signature.outputs else None

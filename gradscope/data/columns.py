@@ -5,6 +5,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -62,16 +63,23 @@ class Columns(Contents, ABC):
         if weight is not None:
             weights = [] if weight_file else self._find(weight)
         label_columns = [column for columns in y.values() for column in columns]
-        x = x or self._usual_inputs(inputs, [*label_columns, *weights, *ids], log)
+        groups = self._find(options.group)[:1] if options.group else []
+        taken = [*label_columns, *weights, *ids]
+        if groups and not x:
+            with suppress(GradscopeError):  # the groups are a feature only if the model needs them
+                x = self._usual_inputs(inputs, taken + groups, log)
+        x = x or self._usual_inputs(inputs, taken, log)
 
         # Class numbers depend on all the names, and a file beside must match in length.
         text_labels = any(self.kinds[column] == "text" for column in label_columns)
         counted = text_labels or options.class_weight == "balanced"
         self.prepare(bool(labelled) and (counted or bool(y_files) or weight_file), log)
-        names = (
-            Field(self._label(ids), self.array(ids, (), "object", log)) if ids else self.own_names()
+        names, grouped = (
+            Field(self._label(own), self.array(own, (), "object", log)) if own else None
+            for own in (ids, groups)
         )
-        selection = Selection(self._inputs(x, inputs, log), names=names)
+        fields = self._inputs(x, inputs, log)
+        selection = Selection(fields, names=names or self.own_names(), groups=grouped)
         if not labelled:
             return selection
         if weights:

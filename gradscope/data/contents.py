@@ -42,18 +42,19 @@ class Contents:
         used = list(x_keys.values()) if isinstance(x_keys, dict) else x_keys
         x = self._fields(x_keys)
         split = split or next(filter(None, map(keys.qualifier, used)), "")
-        names = None
-        if key := self.options.id:
-            names = self.field(next(iter(keys.spelled(self.arrays, [key], split)), key))
+        names, groups = (
+            self.field(next(iter(keys.spelled(self.arrays, [key], split)), key)) if key else None
+            for key in (self.options.id, self.options.group)
+        )
         if not any(spec.loss for spec in outputs):
-            return Selection(x, names=names)
+            return Selection(x, names=names, groups=groups)
         free = [key for key in self.arrays if key not in used]
         y: Group | None = self.assign(self.options.y, outputs, "--y", self.field)
         weights = self.given_weights() or self._find_weights(free, outputs, split, log)
         if y is None:
             y = self._find_labels(free, outputs, split, len(used), log)
         missing = f"none are found in {self.name}.\n{self._offer('--y KEY or --y FILE.npy')}"
-        return Selection(x, y, weights, missing, names)
+        return Selection(x, y, weights, missing, names, groups)
 
     def field(self, key: str) -> Field:
         """The array that the user named: a key, or a .npy file beside the data."""
@@ -134,7 +135,11 @@ class Contents:
         found = {split: hit for split in splits if (hit := self._inputs_in(split, specs))}
         if not found and not self.options.split and len(specs) == 1:
             rest = [key for key in self.arrays if not keys.has_role(key, NOT_INPUTS)]
-            rest = [key for key in rest if key not in (*self.options.y, self.options.id)]
+            rest = [
+                key
+                for key in rest
+                if key not in (*self.options.y, self.options.id, self.options.group)
+            ]
             if len(rest := self._fitting(rest, specs[0])) == 1:
                 found = {keys.qualifier(rest[0]): rest}
         if not found:

@@ -140,7 +140,12 @@ class Keyed(Contents):
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         if inputs is None and not self.options.x and not self.options.split:
-            taken = (*self.options.y, self.options.sample_weight, self.options.id)
+            taken = (
+                *self.options.y,
+                self.options.sample_weight,
+                self.options.id,
+                self.options.group,
+            )
             rest = [k for k in self.arrays if k not in taken and not keys.has_role(k, NOT_INPUTS)]
             labelled = len(rest) < len(self.arrays)
             usual = ("x", "arr_0", *(keys.INPUTS if labelled and len(rest) == 1 else ()))

@@ -22,6 +22,7 @@ class Selection:
     weights: Group | None = None
     no_labels: str = "the data has none. Pass it as (x, y)."  # ends "the loss needs labels, but"
     names: Field | None = None  # of the rows
+    groups: Field | None = None
 
 
 def _slots(group: Group | None) -> list[Field | None]:

@@ -29,6 +29,7 @@ class DataOptions:
     encoding: str | None = None
     class_weight: ClassWeight | None = None
     id: str | None = None
+    group: str | None = None  # a column or array that sorts the rows into groups
     classes: Keys | None = None
     rows: Rows | None = None
 

@@ -1,6 +1,7 @@
 """Raw text for a model whose `fit` would pass it through a preprocessor, as keras-hub's does."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -56,7 +57,7 @@ class Preprocessed(Contents):
         ]
         log.note(f"{texts.label}: passed through the model's preprocessor")
         roles = [*groups[1:], *[chosen.y, chosen.weights][len(groups) - 1 :]]
-        return Selection(groups[0], roles[0], roles[1], chosen.no_labels, chosen.names)
+        return replace(chosen, x=groups[0], y=roles[0], weights=roles[1])
 
 
 def holds_text(contents: Contents) -> bool:

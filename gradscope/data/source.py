@@ -97,6 +97,8 @@ class Source:
                 live=self._live,
                 close=self.close,
             )
+            if key := self._options.group:
+                data.groups = _row_names(selection.groups or contents.field(key), x[0], "--by")
         if signature.labels == "unused" and signature.outputs and signature.outputs[0].classes:
             truth = self.truth(signature.inputs, signature.outputs[0].name)
             if truth and truth.array.shape[0] >= total:
@@ -124,11 +126,11 @@ class Source:
         return None
 
 
-def _row_names(names: Field, x: Field) -> Array:
+def _row_names(names: Field, x: Field, flag: str = "--id") -> Array:
     count_rows([x, names])
     if math.prod(names.array.shape[1:]) > 1:
         raise GradscopeError(
-            f"--id needs one value a row, and {names.label} has {names.array.shape[1:]}."
+            f"{flag} needs one value a row, and {names.label} has {names.array.shape[1:]}."
         )
     return Names(names.array)
 

@@ -162,6 +162,21 @@ def histogram(
     axes.grid(axis="y")
 
 
+def cosines(axes: Axes, names: Sequence[str], values: np.ndarray) -> None:
+    """A heat map from -1 in red to 1 in blue."""
+    axes.imshow(values, "RdBu", vmin=-1, vmax=1, interpolation="none")
+    places = range(0, len(names), len(names) // 25 + 1)
+    shown = [_short(names[place]) for place in places]
+    axes.set_xticks(places, shown, rotation=90 * (max(map(len, shown)) > 3))
+    axes.set_yticks(places, shown)
+    axes.tick_params(length=0, labelcolor=_INK)
+    axes.spines[:].set_visible(False)
+    for (row, column), value in np.ndenumerate(values) if len(names) <= 12 else ():
+        if np.isfinite(value):
+            colour = "white" if abs(value) > 0.6 else "black"
+            axes.text(column, row, f"{value:.2f}", ha="center", va="center", color=colour, size=8)
+
+
 def picture(axes: Axes, colours: np.ndarray) -> None:
     axes.imshow(colours)
     axes.set_axis_off()

@@ -27,6 +27,7 @@ def summary(result: Result) -> dict[str, Any]:
         if entry["path"] not in paths
     ]
     records = dict(result.records)
+    records |= {key: result.attrs[key] for key in ("classes", "noise_scale") if key in result.attrs}
     fixed = {
         "output": str(result.path) if result.path else None,
         "command": result.attrs.get("command"),

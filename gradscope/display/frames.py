@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from gradscope.display.curvature import traces
 from gradscope.display.examples import Samples, attributions, feature_names, is_sequence, words_of
+from gradscope.display.groups import pairs
 from gradscope.display.scores import row_title, value_text
 from gradscope.display.values import Entry, entries
 from gradscope.errors import GradscopeError
@@ -57,7 +59,11 @@ def blocks_of(result: Result, name: str | None = None) -> Iterator[Block]:
         return _of_records(
             result.records["shapes"], ("name", "shape", "kind", "values_shape", "reason")
         )
-    if command in ("aggregate", "curvature", "compare"):
+    if command == "compare":
+        return _of_pairs(result)
+    if command == "curvature":
+        return _of_records(traces(result), ("name", "source_shape", "trace", "standard_error"))
+    if command == "aggregate":
         weights = sorted(
             main_tensors(result) + missing_tensors(result), key=lambda e: e.get("weight_index", 0)
         )
@@ -151,12 +157,19 @@ def _of_words(
         yield {heading: values[rows] for heading, values in block.items()} | own
 
 
+def _of_pairs(result: Result) -> Iterator[Block]:
+    names, (first, second) = result["groups/name"][:], pairs(result)
+    paths = {"cosine": "groups/cosine"} | {e["name"]: e["path"] for e in entries(result, "cosine")}
+    cosines = {heading: result[path][:][first, second] for heading, path in paths.items()}
+    yield {"first": names[first], "second": names[second], **cosines}
+
+
 def _of_records(records: list[Entry], keys: Sequence[str]) -> Iterator[Block]:
     yield {key.removeprefix("source_"): _column(key, [r.get(key) for r in records]) for key in keys}
 
 
 def _column(key: str, values: list[object]) -> np.ndarray:
-    if key in ("norm", "snr"):
+    if key in ("norm", "snr", "trace", "standard_error"):
         return np.array(values, float)
     if key.endswith("shape"):
         return np.array([shape_text(value) for value in values], object)  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ from gradscope.store.result import main_tensors, missing_tensors
 from gradscope.text import counted, labelled, number, plain, table
 
 _BARS = "▁▂▃▄▅▆▇"  # an odd number, so that a flat line lies within the middle one
-_BESIDE_TREND = 66  # columns that the rest of a row usually takes
+_BESIDE_TREND = 84  # columns that the rest of a row usually takes
 _LEAST_SPAN = math.log(2)  # so that a change of a few percent looks as small as it is
 
 
@@ -33,12 +33,26 @@ def history_table(result: Result, width: int, full: bool) -> Iterator[Renderable
         path = f"history/mean_abs/{name}"
         mean_abs = float(result[path][-1]) if path in result else None
         frozen = len(norms[name]) < len(overall) and math.isnan(mean_abs or 0)
-        rows.append([plain(name), *_cells(norms[name], room), number(None if frozen else mean_abs)])
-    rows.append([Text("all weights", "bold"), *_cells(overall, room), Text()])
+        path = f"history/update_ratio/{name}"
+        ratio = float(result[path][-1]) if path in result else math.nan
+        ends = number(None if frozen else mean_abs), number(None if math.isnan(ratio) else ratio, 2)
+        rows.append([plain(name), *_cells(norms[name], room), *ends])
+    rows.append([Text("all weights", "bold"), *_cells(overall, room), Text(), Text()])
     if "history/loss" in result:
-        rows.append([Text("mean loss", "bold"), *_cells(result["history/loss"][:], room), Text()])
+        rows.append(
+            [Text("mean loss", "bold"), *_cells(result["history/loss"][:], room), Text(), Text()]
+        )
     several = len(overall) > 1
-    headings = ["weight", "first", "last" if several else "norm", "change", "trend", "mean |g|"]
+    headings = [
+        "weight",
+        "first",
+        "peak",
+        "last" if several else "norm",
+        "change",
+        "trend",
+        "mean |g|",
+        "update",
+    ]
     yield plain(_span(result))
     yield Text()
     columns = dict(zip(headings, zip(*rows, strict=True), strict=True))
@@ -56,15 +70,17 @@ def _span(result: Result) -> str:
     if len(steps) == 1:
         return f"Gradient norms at {first}."
     return (
-        f"Gradient norms in {len(steps):,} records, from {first} to {last}; mean |g| is the last."
+        f"Gradient norms in {len(steps):,} records, from {first} to {last}. Mean |g| and the "
+        "update, as a share of the weight, are the last record's."
     )
 
 
 def _cells(values: np.ndarray, room: int) -> list[Text]:
     first, last = float(values[0]), float(values[-1])
     if len(values) == 1:
-        return [Text(), number(last), Text(), Text()]
-    return [number(first), number(last), Text(change(first, last)), sparkline(values, room)]
+        return [Text(), Text(), number(last), Text(), Text()]
+    peak = number(float(np.max(values))) if len(values) > 2 else Text()
+    return [number(first), peak, number(last), Text(change(first, last)), sparkline(values, room)]
 
 
 def change(first: float, last: float) -> str:

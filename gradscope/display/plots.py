@@ -6,7 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gradscope.display import charts, flow
+from gradscope.display.curvature import traces
 from gradscope.display.examples import Explained, Scored, explained, strength
+from gradscope.display.groups import by_weight, pairs
 from gradscope.display.pictures import overlay
 from gradscope.display.scores import facts, objective_name, row_title
 from gradscope.display.summary import MOST_ROWS
@@ -21,7 +23,16 @@ _MOST_BARS, _MOST_LINES, _MOST_PANELS, _SIDE = 14, 24, 12, 256
 
 def plot(result: Result) -> charts.Chart:
     with charts.styled():
-        for draw in (_attributions, _history, _top, _influence, _flow, _shapes):
+        for draw in (
+            _attributions,
+            _history,
+            _top,
+            _influence,
+            _curvature,
+            _groups,
+            _flow,
+            _shapes,
+        ):
             if figure := draw(result):
                 return figure
     raise GradscopeError("this result holds no gradient to draw.")
@@ -129,6 +140,53 @@ def _influence(result: Result) -> charts.Chart | None:
             axes, [row_title(r) for r in records], scores, "influence: red helps, blue hurts"
         )
         axes.set_title(safe(f"query {row_title(query)}"))
+    return figure
+
+
+def draw_eigenvalues(axes: Axes, result: Result) -> None:
+    values = np.asarray(result["eigenvalues"], float)[:MOST_ROWS]
+    charts.bars(axes, [f"λ{n + 1}" for n in range(len(values))], values, "eigenvalue", signed=False)
+
+
+def draw_traces(axes: Axes, result: Result) -> None:
+    found = traces(result)
+    shown = [e for e in found if e in sorted(found, key=lambda e: -abs(e["trace"]))[:_MOST_LINES]]
+    charts.bars(
+        axes, [e["name"] for e in shown], np.array([e["trace"] for e in shown]), "trace", False
+    )
+
+
+def curvature_height(result: Result) -> float:
+    return 0.6 + 0.22 * min(_MOST_LINES, max(len(result["eigenvalues"]), len(traces(result))))
+
+
+def _curvature(result: Result) -> charts.Chart | None:
+    if result.attrs.get("command") != "curvature":
+        return None
+    figure, (left, right) = charts.panels(2, 5.0, curvature_height(result), 2)
+    draw_eigenvalues(left, result)
+    draw_traces(right, result)
+    return figure
+
+
+def draw_cosines(axes: Axes, result: Result) -> None:
+    charts.cosines(axes, list(result["groups/name"][:]), result["groups/cosine"][:])
+
+
+def draw_conflict(axes: Axes, result: Result) -> None:
+    """The most opposed pair, weight by weight."""
+    names, (first, second) = result["groups/name"][:], (side[0] for side in pairs(result))
+    shown = dict(spaced(list(by_weight(result, first, second).items()), _MOST_LINES))
+    label = f"cosine of {names[first]} and {names[second]}"
+    charts.bars(axes, list(shown), np.array(list(shown.values())), label, signed=False)
+
+
+def _groups(result: Result) -> charts.Chart | None:
+    if "groups/cosine" not in result:
+        return None
+    figure, (left, right) = charts.panels(2, 5.1, 4.6, 2)
+    draw_cosines(left, result)
+    draw_conflict(right, result)
     return figure
 
 

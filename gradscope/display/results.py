@@ -8,8 +8,10 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
+from gradscope.display.curvature import curvature_table
 from gradscope.display.explanations import input_table
 from gradscope.display.findings import findings_table
+from gradscope.display.groups import groups_table
 from gradscope.display.history import history_table
 from gradscope.display.scores import influence_table, rank_table
 from gradscope.display.shapes import shapes_table
@@ -33,6 +35,8 @@ RENDERERS: dict[str, tuple[str, Renderer]] = {
     "track": ("Gradient history", history_table),
     "history": ("Gradient history", history_table),
     "doctor": ("Diagnosis", findings_table),
+    "curvature": ("Curvature", curvature_table),
+    "compare": ("Comparison", groups_table),
     "rank": ("Top examples", rank_table),
     "influence": ("Influence", influence_table),
 }

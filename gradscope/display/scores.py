@@ -29,6 +29,9 @@ def rank_table(result: Result, width: int, full: bool) -> Iterator[RenderableTyp
         "prediction": [plain(value_text(r["prediction"]), "yellow" * is_wrong(r)) for r in top],
     }
     yield table(columns, width, right=("rank", "row", by, objective_name(result)))
+    if "inverse" in result.records:
+        yield Text()
+        yield Text("Self-influence is the predicted rise in a row's loss had it been left out.")
 
 
 def influence_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
@@ -51,7 +54,17 @@ def influence_table(result: Result, width: int, full: bool) -> Iterator[Renderab
         yield Text()
     if len(shown) < len(queries):
         yield Text(f"{len(shown)} of {len(queries):,} queries shown: 'gradscope show' lists all.")
-    yield Text("Training on a row that helps lowers the query's loss; one that hurts raises it.")
+    yield Text(influence_meaning(result))
+
+
+def influence_meaning(result: Result) -> str:
+    if "inverse" not in result.records:
+        return "Training on a row that helps lowers the query's loss; one that hurts raises it."
+    summed = ", summed over the checkpoints" * (len(result.records["inverse"]["damping"]) > 1)
+    return (
+        f"A score is the predicted rise in the query's {objective_name(result)} had that row been "
+        f"left out of training{summed}: positive where it helps, negative where it hurts."
+    )
 
 
 def _side(title: str, records: tuple[Record | None, ...], pad: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
+from gradscope.display.tuning import tuning_lines
 from gradscope.errors import listing, size_text
 from gradscope.store import Result
 from gradscope.store.result import main_tensors, missing_tensors
@@ -59,6 +60,8 @@ def gradient_table(result: Result, width: int, full: bool) -> Iterator[Renderabl
             f"{len(shown)} of {counted(len(entries), subject)} shown{ways and f' ({ways})'}: "
             "the first, the last and those that stand out. 'gradscope show' lists all."
         )
+    for line in tuning_lines(result):
+        yield from (Text(), Text(line))
 
 
 def _cells(entry: Entry) -> list[str | Text]:

@@ -36,7 +36,12 @@ def batch_size(plan: Plan, request: Request) -> int:
         size = math.prod(gradient.shape) * results.loss.dtype.size
         factors = _bytes(graphs.tensors_in(gradient))
         is_table = all(isinstance(term, Scattered) for term in gradient.terms)
-        if "full" in request.forms or (
+        if "kronecker" in request.forms:
+            kept += sum(
+                4 * t.sizes[0] * sum(t.sizes[1:]) if isinstance(t, Windowed) else factors
+                for t in gradient.terms
+            )
+        elif "full" in request.forms or (
             not is_table and (request.project or request.forms & {"moments", "inner"})
         ):
             kept += size

@@ -31,6 +31,7 @@ class Ending:
     activation: Literal["softmax", "sigmoid"]
     logits: tf.Tensor  # in the output's layout
     axis: int  # of the classes, counted from the end
+    sources: list[tf.Tensor]  # the logits as the model has them, in one piece or several
 
 
 def ending(output: tf.Tensor) -> Ending | None:
@@ -45,14 +46,16 @@ def _ending(output: tf.Tensor) -> Ending | None:
         return None
     op = output.op
     if op.type in ("Softmax", "Sigmoid"):
-        return Ending("softmax" if op.type == "Softmax" else "sigmoid", op.inputs[0], -1)
+        return Ending(
+            "softmax" if op.type == "Softmax" else "sigmoid", op.inputs[0], -1, [op.inputs[0]]
+        )
     parts = {
         n: ending(x) for n, x in enumerate(op.inputs) if op.type in _MOVING and dialect.is_float(x)
     }
     found = [part for part in parts.values() if part]
     if not found or len(found) < len(parts) or len({(e.activation, e.axis) for e in found}) > 1:
         logits = dialect.logits_of(output)  # of a softmax that Keras writes out in full
-        return None if logits is None else Ending("softmax", logits, -1)
+        return None if logits is None else Ending("softmax", logits, -1, [logits])
     axis, rank = found[0].axis, output.shape.rank
     if op.type == "Transpose" and (order := graphs.constant(op.inputs[1])) is not None:
         axis = (order % rank).tolist().index(axis % rank) - rank
@@ -63,7 +66,7 @@ def _ending(output: tf.Tensor) -> Ending | None:
     attrs = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
     moved = op.graph.create_op(op.type, inputs, [output.dtype], attrs=attrs).outputs[0]
     moved.set_shape(output.shape)
-    return Ending(found[0].activation, moved, axis)
+    return Ending(found[0].activation, moved, axis, [z for part in found for z in part.sources])
 
 
 def is_unbounded(output: tf.Tensor) -> bool:

@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from gradscope.engine import whole
-from gradscope.engine.graphs import Traced, map_tensors, rows_of
+from gradscope.engine.graphs import Traced, map_tensors, outermost, rows_of
 from gradscope.engine.objectives import Loss, make_objective
 from gradscope.engine.plan import Plan, make_plan
 from gradscope.engine.program import Program
@@ -29,6 +30,7 @@ class Engine:
         self.structure = Structure(self.network)
         self.objective = make_objective(self.structure)
         self.signature = self.objective.signature()
+        self.direction: dict[str, tf.Variable] = {}  # that curvature is multiplied by
         self._plans: dict[Hashable, Plan] = {}
         self._programs: dict[Hashable, Program] = {}
         self._wholes: dict[Hashable, Traced[Feed, whole.Whole]] = {}
@@ -51,7 +53,7 @@ class Engine:
             key = replace(request, forms=frozenset(), project=None), layout
             if key not in self._plans:
                 with explained("the gradient cannot be computed"):
-                    self._plans[key] = make_plan(self.objective, request, like)
+                    self._plans[key] = make_plan(self.objective, request, like, self.direction)
             self._programs[request, layout] = Program(self.objective, self._plans[key], request)
         return self._programs[request, layout]
 
@@ -66,17 +68,28 @@ class Engine:
                 sizes[place] = np.maximum(sizes.get(place, 1), np.max(shapes, axis=0))
         return replace(request, sizes=tuple((p, tuple(s.tolist())) for p, s in sizes.items()))
 
+    def aim(self, direction: Mapping[str, np.ndarray]) -> None:
+        for name, values in direction.items():
+            if name not in self.direction:
+                make = partial(tf.Variable, values, False, dtype=self.network.dtype)
+                self.direction[name] = outermost(make)
+            self.direction[name].assign(values)
+
     def run(self, request: Request, feed: Feed) -> Results:
         return self.program(request, feed)(feed)
 
-    def penalty(self, weights: tuple[str, ...], feed: Feed) -> dict[str, tf.Tensor]:
-        """The penalty's gradient, for each of the weights that has one."""
+    def penalty(
+        self, weights: tuple[str, ...], feed: Feed, curved: bool = False
+    ) -> dict[str, tf.Tensor]:
+        """The penalty's gradient, or its Hessian times the direction, where a weight has one."""
         if not isinstance(self.objective, Loss) or not self.structure.has_penalty:
             return {}
-        key = (weights, _layout(feed))
+        key = (weights, _layout(feed), curved)
         with explained("the weight penalty cannot be computed"), self.structure.guarded():
             if key not in self._wholes:
-                self._wholes[key] = whole.trace_penalty(self.objective, weights, feed)
+                self._wholes[key] = whole.trace_penalty(
+                    self.objective, weights, feed, self.direction if curved else None
+                )
             return self._wholes[key](rows_of(feed, 0, 1)).gradients
 
     def as_one_batch(
@@ -103,3 +116,15 @@ def _as_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if dtype.kind in "iu":  # a model that takes integer pixels can only be shown the nearest ones
         values = np.clip(values.round(), np.iinfo(dtype).min, np.iinfo(dtype).max)
     return values.astype(dtype, copy=False)
+
+
+def clipping(feed: Feed, clip: float | tf.Tensor | None) -> Feed:
+    if clip is None:
+        return feed
+    return replace(
+        feed,
+        clip=tf.fill(
+            tf.shape(feed.index),
+            tf.cast(tf.convert_to_tensor(clip, dtype_hint=tf.float64), tf.float64),
+        ),
+    )

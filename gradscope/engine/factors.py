@@ -5,7 +5,7 @@ reshaping a weight leaves its terms as they are.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
@@ -118,14 +118,24 @@ class Gradient:
         """The sum over rows."""
         return _added([tf.reshape(term.total(), self.shape) for term in self.terms])
 
-    def simplified(self) -> "Gradient":
-        """In the cheapest form: one `Dense`, or else an `Outer`, a `Scattered` or one of each."""
+    def scaled(self, by: tf.Tensor) -> "Gradient":
+        """Each row times its own number."""
+        terms: list[Term] = []
+        for term in self.terms:
+            part = {Dense: "value", Outer: "right", Windowed: "g", Scattered: "values"}[type(term)]
+            values = getattr(term, part)
+            factor = tf.reshape(tf.cast(by, values.dtype), [-1] + [1] * (values.shape.rank - 1))
+            terms.append(replace(term, **{part: values * factor}))
+        return Gradient(tuple(terms), self.shape)
+
+    def simplified(self, factored: bool = False) -> "Gradient":
+        """One `Dense`, or an `Outer`, a `Scattered` or both: the cheapest, unless `factored`."""
         products = [term for term in self.terms if isinstance(term, Outer | Windowed)]
         tables = [term for term in self.terms if isinstance(term, Scattered)]
         widths = {term.sizes[2] for term in products} | {term.values.shape[2] for term in tables}
         held = sum(term.sizes[0] * sum(term.sizes[1:]) for term in products)
         all_factors = len(products + tables) == len(self.terms)
-        if not all_factors or len(widths) > 1 or held >= math.prod(self.shape):
+        if not all_factors or len(widths) > 1 or (held >= math.prod(self.shape) and not factored):
             return Gradient((Dense(self.dense()),), self.shape)
         terms: list[Term] = []
         if outers := [term.outer() if isinstance(term, Windowed) else term for term in products]:

@@ -77,7 +77,7 @@ def _suited(objective: Objective, plan: Plan, request: Request) -> bool:
     embeddings = [call.ops for call in calls if hasattr(call.layer, "input_dim")]
     return (
         device.on_cpu()
-        and bool(request.weights)
+        and bool(request.weights and not request.curvature)
         and not request.forms & {"sum", "moments"}  # padding rows would count
         and not any(word in kind for kind in kinds for word in _UNSUITED)
         and structure.run.graph.version <= _MOST_OPERATIONS

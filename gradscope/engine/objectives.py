@@ -43,6 +43,12 @@ class Objective:
         """What each of these weights is differentiated for, where `value` is the total."""
         return [Descent(value, tuple(weights))]
 
+    def of_output(self, run: Forward, position: int) -> tf.Tensor:
+        """One output's loss, with its loss weight."""
+        loss = self.losses[position]
+        assert loss
+        return loss(run.feed.y[position], run.outputs[position], run.feed.sample_weight[position])
+
     def signature(self) -> Signature:
         outputs = tuple(self._output(position) for position in range(len(self.losses)))
         return Signature(self.structure.inputs, outputs, self.labels)

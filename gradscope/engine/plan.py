@@ -1,11 +1,12 @@
 """The graph of one row. It defines every result, and says what has no gradient and why."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
-from gradscope.engine import graphs, reasons
+from gradscope.engine import curvature, graphs, reasons
 from gradscope.engine.backward import backward
 from gradscope.engine.factoring import Factoring
 from gradscope.engine.factors import Gradient
@@ -35,21 +36,27 @@ class Plan:
     remarks: Remarks
 
 
-def make_plan(objective: Objective, request: Request, like: Feed) -> Plan:
+def make_plan(
+    objective: Objective, request: Request, like: Feed, direction: curvature.Direction
+) -> Plan:
     runs, remarks = [], Remarks()
 
     def one_row(feed: Feed) -> Results:
         with forward(objective.network, feed, hooks_for(objective, request, feed)) as run:
             runs.append(run)
             values = objective.values(run)
+            part = None if request.output is None else objective.of_output(run, request.output)
             sites = find_sites(run, objective, request, values)
             if shapes := {p: tf.shape(s.value)[None] for p, s in sites.items() if s.unsized}:
                 return Results(tf.zeros(1, objective.network.dtype), shapes=shapes)
             results = _values(run, objective, request, sites)
         loss = tf.add_n(list(values.values()))
         found: dict[str, Gradient] = {}
-        for descent in objective.descents(run, loss, request.weights):
-            found |= _at_weights(run, descent, remarks)
+        for descent in objective.descents(run, loss if part is None else part, request.weights):
+            with curvature.twice_differentiable() if request.curvature else nullcontext():
+                found |= _at_weights(
+                    run, _curved(run, objective, request, descent, direction), remarks
+                )
         gradients = {name: found[name] for name in request.weights if name in found}
         for name in request.weights:
             if name not in found:
@@ -57,9 +64,26 @@ def make_plan(objective: Objective, request: Request, like: Feed) -> Plan:
                     name, "unused: the train_step takes no gradient for it"
                 )
         at_sites = _at_sites(run, sites, values, remarks)
-        return replace(results, loss=loss, gradients=gradients, sites=at_sites)
+        return replace(results, loss=loss, gradients=gradients, sites=at_sites, clip=feed.clip)
 
     return Plan(Traced(one_row, like, rows=1), runs[-1], remarks)
+
+
+def _curved(
+    run: Forward,
+    objective: Objective,
+    request: Request,
+    descent: Descent,
+    direction: curvature.Direction,
+) -> Descent:
+    match request.curvature:
+        case "hessian":
+            return curvature.hessian_product(run, descent, direction)
+        case "ggn":
+            return curvature.gauss_newton_product(run, objective, descent, direction)
+        case "root":
+            return curvature.root_column(run, objective, descent)
+    return descent
 
 
 def _at_weights(run: Forward, descent: Descent, remarks: Remarks) -> dict[str, Gradient]:

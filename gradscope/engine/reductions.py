@@ -17,18 +17,19 @@ _LEAST_DEFERRED = 8192  # entries of a weight
 def reduced(rows: Results, request: Request, seed: int, defer: bool) -> Results:
     """With `defer`, a large full gradient stays in `gradients`, for assembly.py to expand."""
     forms, dtype, projections = request.forms, rows.loss.dtype, []
+    rows = rows if rows.clip is None else _clipped(rows)
     results = replace(rows, gradients={}, per_example={}, factors={}, norms={}, sums={}, moments={})
     for name, gradient in rows.gradients.items():
         if "sum" in forms:
             results.sums[name] = gradient.total()
         if forms <= {"sum"} and not request.project:
             continue
-        gradient = gradient.simplified()
+        gradient = gradient.simplified(factored="kronecker" in forms)
         if factors := _factors(gradient, request):
             results.factors[name] = factors
         elif "full" in forms and defer and (deferred := _deferred(gradient)):
             results.gradients[name] = deferred
-        elif forms & {"full", "compact", "inner"}:
+        elif forms & {"full", "compact", "inner", "kronecker"}:
             results.per_example[name] = gradient.dense()
         if "norms" in forms:
             results.norms[name] = tf.cast(norms(gradient), dtype)
@@ -39,10 +40,22 @@ def reduced(rows: Results, request: Request, seed: int, defer: bool) -> Results:
     return replace(results, projected=tf.add_n(projections) if projections else None)
 
 
+def _clipped(rows: Results) -> Results:
+    gradients = {name: gradient.simplified() for name, gradient in rows.gradients.items()}
+    most = tf.cast(rows.clip, tf.float64)
+    size = tf.sqrt(sum((norms(gradient) ** 2 for gradient in gradients.values()), 0 * most))
+    scale = tf.where(size <= most, tf.ones_like(most), most / size)
+    return replace(
+        rows, gradients={n: g.scaled(scale) for n, g in gradients.items()}, clip=size > most
+    )
+
+
 def _factors(gradient: Gradient, request: Request) -> Outer | Scattered | None:
     match gradient.terms:
         case (Scattered() as table,) if table.size != gradient.shape[0]:
             return None
+        case (Outer() | Scattered() as term,) if "kronecker" in request.forms:
+            return term.merged() if isinstance(term, Scattered) else term
         case (Outer() | Scattered() as term,) if "compact" in request.forms and term.is_small:
             return term
         case (Scattered() as table,) if "inner" in request.forms and table.is_small:

@@ -8,15 +8,19 @@ import tensorflow as tf
 from gradscope.engine.factors import Gradient, Outer, Scattered
 from gradscope.engine.graphs import Shape
 
-Form = Literal["sum", "moments", "full", "compact", "inner", "norms"]
+Form = Literal["sum", "moments", "full", "compact", "inner", "kronecker", "norms"]
+# In place of the gradient: a matrix times the engine's direction, or a column of G's square root.
+Curvature = Literal["hessian", "ggn", "root"]
 
 
 @dataclass(frozen=True)
 class Request:
     weights: tuple[str, ...] = ()
     # compact and inner give factors where those are cheaper, to store or for inner products, and
-    # else the full gradient.
+    # else the full gradient. kronecker gives them wherever there are any.
     forms: frozenset[Form] = frozenset()
+    curvature: Curvature | None = None
+    output: int | None = None  # the one whose loss alone is differentiated
     project: int | None = None
     layers: tuple[str, ...] = ()
     pre_activation: bool = False
@@ -60,6 +64,7 @@ class Results:
     norms: dict[str, tf.Tensor] = field(default_factory=dict)
     sums: dict[str, tf.Tensor] = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
+    clip: tf.Tensor | None = None  # the feed's; once reduced, whether it shortened the gradient
     projected: tf.Tensor | None = None
     sites: dict[Place, tf.Tensor] = field(default_factory=dict)
     values: dict[Place, tf.Tensor] = field(default_factory=dict)

@@ -55,7 +55,11 @@ def hooks_for(objective: Objective, request: Request, feed: Feed) -> Hooks:
         for layer, _ in (structure.stand_ins(port.name).values() if request.inputs else ())
     }
     watched = {*request.layers, *objective.layers}
-    return replace(structure.hooks, watched=watched, replaced=replaced, encoders=encoders)
+    # Our recurrent loops have a first derivative only.
+    loop = None if request.curvature in ("hessian", "ggn") else structure.hooks.loop
+    return replace(
+        structure.hooks, watched=watched, replaced=replaced, encoders=encoders, loop=loop
+    )
 
 
 def find_sites(

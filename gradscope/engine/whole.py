@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import tensorflow as tf
 
 from gradscope.engine.backward import backward
+from gradscope.engine.curvature import Direction, hessian_product
 from gradscope.engine.graphs import Traced
 from gradscope.engine.objectives import Objective
 from gradscope.models.forward import Feed, Forward, Hooks, forward
@@ -19,7 +20,9 @@ class Whole:
     indices: dict[str, tf.Tensor] = field(default_factory=dict)  # where those were IndexedSlices
 
 
-def trace_penalty(objective: Objective, weights: Sequence[str], like: Feed) -> Traced[Feed, Whole]:
+def trace_penalty(
+    objective: Objective, weights: Sequence[str], like: Feed, direction: Direction | None
+) -> Traced[Feed, Whole]:
     """The penalty's gradient from one row, for the weights that have one."""
 
     def trace(feed: Feed) -> Whole:
@@ -31,7 +34,10 @@ def trace_penalty(objective: Objective, weights: Sequence[str], like: Feed) -> T
             # A model's own compute_loss may scale the penalty, or leave it out.
             pairs = zip(run.penalties, tf.gradients(descent.loss, run.penalties), strict=True)
             if terms := [p * tf.stop_gradient(scale) for p, scale in pairs if scale is not None]:
-                _differentiate(run, Descent(tf.add_n(terms), descent.weights), whole)
+                penalty = Descent(tf.add_n(terms), descent.weights)
+                _differentiate(
+                    run, hessian_product(run, penalty, direction) if direction else penalty, whole
+                )
         return whole
 
     return Traced(trace, like, rows=1)

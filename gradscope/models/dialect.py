@@ -2,7 +2,6 @@
 
 import importlib
 from functools import cache
-from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -81,15 +80,6 @@ def has_regularizers(layers: list[Any]) -> bool:
 def tf_variable(weight: Any) -> tf.Variable:
     variable = weight if isinstance(weight, tf.Variable) else weight._value
     return getattr(variable, "_primary", variable)  # one copy, under a distribution strategy
-
-
-def optimizer_classes(library: ModuleType) -> set[type]:
-    roots = [library.optimizers.Optimizer]
-    roots += [library.optimizers.legacy.Optimizer] if library.__name__ == "tf_keras" else []
-    found = [kind for root in roots for kind in root.__mro__ if "ptimizer" in kind.__name__]
-    for kind in found:
-        found += kind.__subclasses__()
-    return set(found)
 
 
 def steps_per_execution(model: Any) -> int:

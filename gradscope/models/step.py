@@ -9,6 +9,7 @@ import tensorflow as tf
 from gradscope.errors import GradscopeError, listing
 from gradscope.models import dialect
 from gradscope.models.naming import Names
+from gradscope.models.optimizers import optimizer_classes
 from gradscope.models.shadow import Shadows, as_in_fit
 
 _APPLYING = ("apply", "apply_gradients")
@@ -130,7 +131,7 @@ def _without_updates(
             taped.applied(taped.by_name(given, rest[0]))
 
     # On the classes, because a step may use optimisers that the model does not hold.
-    for kind in dialect.optimizer_classes(library):
+    for kind in optimizer_classes(library):
         changes = dict.fromkeys(_APPLYING, apply) | dict.fromkeys(_SCALING, lambda _, x: x)
         shadows.set_on_class(kind, **{n: f for n, f in changes.items() if n in vars(kind)})
     if getattr(model, "optimizer", None) is None:

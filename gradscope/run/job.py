@@ -2,11 +2,11 @@
 
 import math
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -15,9 +15,14 @@ from gradscope.engine.graphs import map_tensors
 from gradscope.engine.program import Program
 from gradscope.engine.request import Results
 from gradscope.models.failures import OutOfMemory
+from gradscope.models.forward import Feed
+from gradscope.options import Model, Options
 from gradscope.run.reducers import Totals, merged
 from gradscope.run.setup import Setup
 from gradscope.store import Key, Writer
+
+if TYPE_CHECKING:
+    from gradscope.run.passes import Passes
 
 
 @dataclass
@@ -51,6 +56,16 @@ class Job:
         """Files that the arguments name, which the result must not overwrite."""
         return []
 
+    @classmethod
+    def set_up(
+        cls, model: Model, data: object, options: Options, arguments: Mapping[str, object]
+    ) -> Setup:
+        return Setup(model, data, options)
+
+    def prepare(self, passes: "Passes") -> object:
+        """Take any earlier passes. Workers' jobs get what this returns as `prepared`."""
+        return None
+
     def step(self, batch: Batch) -> Step:
         raise NotImplementedError
 
@@ -69,9 +84,12 @@ class Job:
         """The size of the result, from the rows that a step gives."""
         return len(self.setup.data) * sum(array.nbytes for array in self.first_step.rows.values())
 
+    def feed(self, batch: Batch) -> Feed:
+        return self.engine.feed(batch)
+
     def run(self, batch: Batch) -> tuple[Step, Results]:
         """A step with the rows that every result has, and the main program's results as arrays."""
-        results = as_arrays(self.program(self.engine.feed(batch)))
+        results = as_arrays(self.program(self.feed(batch)))
         return Step(
             {("examples", "index"): batch.index, ("examples", "loss"): results.loss}
         ), results

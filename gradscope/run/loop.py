@@ -12,6 +12,7 @@ from gradscope.options import Options
 from gradscope.run import cluster
 from gradscope.run.job import Job, Step, Steps
 from gradscope.run.options import parse
+from gradscope.run.passes import Passes, steps_of
 from gradscope.run.reducers import Totals, from_state, merged, to_state
 from gradscope.run.setup import Setup
 from gradscope.run.witness import WITNESS, check_witness, witness
@@ -28,44 +29,29 @@ def run(
     options = parse(given)
     if options["resume"] and options["output"] is None:
         raise GradscopeError("resume needs a file to carry on with. Give output= as well.")
-    spread = options["workers"] or options["ray"]
-    if spread:
+    if options["workers"] or options["ray"]:
         cluster.check(model, options)
     with (
-        Setup(model, data, options) as setup,
+        kind.set_up(model, data, options, arguments) as setup,
         setup.writer(
             kind.command, arguments, resumable=True, protect=kind.inputs(arguments)
         ) as writer,
     ):
         job = kind(setup, **arguments)
+        seen = witness(job) if options["output"] else {}
+        if writer.state:
+            check_witness({key: v for key, v in writer.state.items() if key[0] == WITNESS}, seen)
+        if prepared := job.prepare(Passes(setup, writer, seen)):
+            arguments = arguments | {"prepared": prepared}
         nbytes = job.nbytes()
         writer.check_space(nbytes, job.cheaper)
-        recorder = _Recorder(writer, setup, witness(job) if options["output"] else {})
+        recorder = _Recorder(writer, setup, seen)
         if setup.progress:
             setup.progress.start(len(setup.data), nbytes, writer.done)
-        totals = recorder.take(
-            cluster.cluster_steps(job, arguments, writer.done)
-            if spread
-            else local_steps(job, writer.done, len(setup.data))
-        )
+        totals = recorder.take(steps_of(job, arguments, writer.done))
         setup.add_remarks(writer)
         job.finish(writer, totals)
         return writer.commit()
-
-
-def local_steps(job: Job, start: int, stop: int) -> Steps:
-    """Compute positions start to stop in this process, reading one batch ahead."""
-    size, data = job.batch_size, job.setup.data
-    with ThreadPoolExecutor(1, "gradscope-read") as reader:
-
-        def read(position: int) -> Any:
-            end = min(position + size, stop)
-            return reader.submit(data.read, position, end) if position < stop else None
-
-        coming = read(start)
-        for position in range(start, stop, size):
-            batch, coming = coming.result(), read(position + size)
-            yield position, position + len(batch), job.step_within_memory(batch)
 
 
 class _Recorder:
@@ -74,9 +60,7 @@ class _Recorder:
     def __init__(self, writer: Writer, setup: Setup, seen: dict[Key, np.ndarray]) -> None:
         self._writer, self._setup, self._seen = writer, setup, seen
         self._due = 0.0
-        state = dict(writer.state)
-        if writer.done:
-            check_witness({key: state.pop(key) for key in list(state) if key[0] == WITNESS}, seen)
+        state = {key: value for key, value in writer.state.items() if key[0] != WITNESS}
         for key in [key for key in state if key[0] == _WARNED]:
             setup.data.log.warn(str(state.pop(key)), topic=key[1])
         # One value, so that no interrupt can find the count and the totals out of step.

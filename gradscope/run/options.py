@@ -14,7 +14,7 @@ from gradscope.options import DEFAULTS, Options, Progress
 
 # These say how a run is carried out, and change no number in its result.
 _MEANS = {"batch_size", "output", "force", "resume", "workers", "ray", "progress", "trust"}
-_NO_WORDS = ("aggregate", "per-example", "shapes", "track", "history")
+_NO_WORDS = ("aggregate", "per-example", "shapes", "track", "history", "curvature", "compare")
 
 
 def parse(given: Mapping[str, object]) -> Options:
@@ -55,7 +55,11 @@ def unused(options: Options, command: str, live_model: bool, has_data: bool) -> 
     of = options["of"]
     descends = of in ("loss", "step")
     cases = [
-        (command in ("shapes", "track", "history"), "resume workers ray", "this is one short run"),
+        (
+            command in ("shapes", "track", "history", "curvature"),
+            "resume workers ray",
+            "this runs in one process and one go",
+        ),
         (command in _NO_WORDS, "vocabulary", "no words are shown"),
         (command in ("intermediate", "input"), "include_frozen", "no weight is differentiated"),
         (live_model, "code trust", "the model is a live one"),

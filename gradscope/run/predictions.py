@@ -33,7 +33,7 @@ class Predictions:
 
     def labelled(self, data: Data, position: int) -> dict[str, Value]:
         rows = data.index[position : position + 1]
-        names, [label] = data.names(rows), self._labels(data, rows)
+        names, [label] = data.names(rows), self.labels(data, rows)
         return {"row": int(rows[0]), "name": None if names is None else names[0], "label": label}
 
     def wrong(self, data: Data, batch_size: int | None) -> np.ndarray:
@@ -52,7 +52,7 @@ class Predictions:
         found = []
         for start in range(0, len(data), size):
             batch = data.read(start, start + size)
-            pairs = zip(self._labels(data, batch.index), self._run(batch)[1], strict=True)
+            pairs = zip(self.labels(data, batch.index), self._run(batch)[1], strict=True)
             found.append(batch.index[[label is not None and label != got for label, got in pairs]])
         if not len(rows := np.concatenate(found)):
             raise GradscopeError(
@@ -65,12 +65,12 @@ class Predictions:
         outputs = results.outputs.get(self._output.name, np.full(len(batch), np.nan))
         return results.loss, [self._prediction(row.ravel()) for row in outputs]
 
-    def _labels(self, data: Data, rows: np.ndarray) -> list[Value]:
+    def labels(self, data: Data, rows: np.ndarray) -> list[Value]:
         if not (self._brief and data.truth and data.truth.array.dtype.kind in "biuf"):
             return [None] * len(rows)
         with suppress(GradscopeError):  # a row without a label, where none is needed
             return [self._label(row.ravel().astype(float)) for row in data.truth.array.take(rows)]
-        return [self._labels(data, row)[0] for row in rows[:, None]] if len(rows) > 1 else [None]
+        return [self.labels(data, row)[0] for row in rows[:, None]] if len(rows) > 1 else [None]
 
     def _label(self, values: np.ndarray) -> Value:
         if not np.isfinite(values).all():

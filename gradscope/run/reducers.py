@@ -31,6 +31,14 @@ class Sum(Reducer):
 
 
 @dataclass(frozen=True)
+class Joined(Reducer):
+    values: np.ndarray
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(np.concatenate([self.values, other.values]))
+
+
+@dataclass(frozen=True)
 class Moments(Reducer):
     """Merged by the pairwise update of Chan, Golub and LeVeque, which does not cancel."""
 

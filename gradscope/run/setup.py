@@ -22,6 +22,7 @@ from gradscope.engine.program import Program
 from gradscope.engine.request import Request
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import keras_of
+from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
 from gradscope.options import Options
 from gradscope.run.options import as_json, data_options, meaning, progress_of, settings, unused
@@ -44,13 +45,15 @@ class Setup:
         *,
         made_up: bool = False,
         optimizer: bool = False,
+        group: str | None = None,
     ) -> None:
         if data is None and not made_up:
             raise GradscopeError("there is no data. Give a file, or arrays as (x, y).")
         self.given = model, data
         self.options, self.progress = options, progress_of(options)
         self._couplings: list[Coupling | None] = []  # the one, once it is known
-        self._source = None if data is None else open_source(data, data_options(options))
+        choice = replace(data_options(options), group=group)
+        self._source = None if data is None else open_source(data, choice)
         try:
             self.opened = open_model(
                 model, code=options["code"], trust=options["trust"], optimizer=optimizer
@@ -96,12 +99,12 @@ class Setup:
                 source.preprocess(preprocessor)
             yield source.bind(replace(self.engine.signature, labels="unused"))
 
-    def program(self, request: Request) -> Program:
+    def program(self, request: Request, like: Feed | None = None) -> Program:
         self._announce("Tracing")
         starts = range(1, len(self.data), _MEASURED_ROWS)
         batches = chain([self.first()], (self.data.read(n, n + _MEASURED_ROWS) for n in starts))
         request = self.engine.sized(request, map(self.engine.feed, batches))
-        program = self.engine.program(request, self.engine.feed(self.first()))
+        program = self.engine.program(request, like or self.engine.feed(self.first()))
         self._announce("Compiling")
         if len(self.data) * working_bytes(program.plan) > _LONG_RUN_BYTES:
             program.compile(
@@ -116,6 +119,18 @@ class Setup:
             batch = self.first(3) if by_row else self.data.spread(rows)
             self._couplings.append(coupling(self.engine, batch))
         return self._couplings[0]
+
+    def begin_pass(self, title: str, rows: int) -> None:
+        if begin := getattr(self.progress, "begin", None):  # a caller's own object may lack it
+            begin(title, rows)
+        elif self.progress:
+            self.progress.start(rows, None, 0)
+
+    def feeds(self, size: int) -> Iterator[Feed]:
+        """One pass in this process."""
+        size = self.options["batch_size"] or size
+        for start in range(0, len(self.data), size):
+            yield self.engine.feed(self.data.read(start, start + size))
 
     def _announce(self, stage: str) -> None:
         # A caller's own progress object need not have this method.

@@ -64,11 +64,12 @@ class Worker:
 
 
 def _build(assignment: Assignment) -> "Job":
-    from gradscope.run.setup import Setup
 
     with suppress(OSError):  # absolute paths need no such folder
         os.chdir(assignment.folder)
-    setup = Setup(assignment.model, assignment.data, assignment.options)
+    setup = assignment.kind.set_up(
+        assignment.model, assignment.data, assignment.options, assignment.arguments
+    )
     mine = setup.identity(assignment.kind.inputs(assignment.arguments))
     if other := [
         name

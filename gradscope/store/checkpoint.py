@@ -22,7 +22,7 @@ class Checkpoint:
     # Whether the rows were forced to the disk. If not, they last only until the machine restarts.
     synced: bool
 
-    def save(self, partial: Partial) -> None:
+    def save(self, partial: Partial, earlier_pass: int = 0) -> None:
         own = {"keys": list(self.state), "synced": self.synced, "boot": _boot()}
         header = np.frombuffer(json.dumps([self.header, own]).encode(), np.uint8)
         with partial.next_checkpoint.open("wb") as file:
@@ -30,13 +30,13 @@ class Checkpoint:
             if self.synced:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(partial.next_checkpoint, partial.checkpoint)
+        os.replace(partial.next_checkpoint, partial.saved(earlier_pass))
 
 
-def load(partial: Partial) -> Checkpoint | None:
+def load(partial: Partial, earlier_pass: int = 0) -> Checkpoint | None:
     """The last checkpoint, if there is one that can be trusted."""
     try:
-        with partial.checkpoint.open("rb") as stream, np.load(stream) as file:
+        with partial.saved(earlier_pass).open("rb") as stream, np.load(stream) as file:
             header, own = json.loads(file["header"].tobytes())
             state = {tuple(key): file[f"arr_{i}"] for i, key in enumerate(own["keys"])}
     except (FileNotFoundError, EOFError, ValueError, KeyError, zipfile.BadZipFile):

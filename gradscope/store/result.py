@@ -27,6 +27,7 @@ _MAIN_GROUPS: dict[str, list[tuple[str, ...]]] = {
     "track": [("history/norm",)],
     "history": [("history/norm",)],
     "doctor": [("norms",)],
+    "compare": [("cosine",)],
     "rank": [("scores",)],
 }
 

@@ -111,9 +111,18 @@ class Partial:
         self.checkpoint = folder / "checkpoint"
         self.next_checkpoint = folder / "next-checkpoint"
 
+    def saved(self, earlier_pass: int) -> Path:
+        return self.folder / f"pass-{earlier_pass}" if earlier_pass else self.checkpoint
+
     def clear(self) -> None:
         # The checkpoint goes first: it must never outlive the rows that it vouches for.
-        for file in (self.checkpoint, self.next_checkpoint, self.text, self.data):
+        for file in (
+            self.checkpoint,
+            self.next_checkpoint,
+            self.text,
+            self.data,
+            *self.folder.glob("pass-*"),
+        ):
             file.unlink(missing_ok=True)
 
     def release(self, keep: bool) -> None:

@@ -113,6 +113,10 @@ class Writer:
         with self._mutex:
             self._about.described.setdefault(key, {}).update(given)
 
+    def attribute(self, name: str, value: object) -> None:
+        """Of the root."""
+        self._about.attrs[name] = plain(value)
+
     def missing(self, key: Key, reason: str, shape: Iterable[int | None] | None = None) -> None:
         """List a tensor that has no gradient."""
         known = {} if shape is None else {"source_shape": plain(list(shape))}
@@ -153,6 +157,20 @@ class Writer:
             }
             self._sink.save(header, dict(state))
             self._inherited = False
+
+    def keep(
+        self, number: int, arrays: dict[Key, np.ndarray], state: Mapping[Key, np.ndarray]
+    ) -> None:
+        """Save what an earlier pass found, for `kept` in a resumed run, and a first checkpoint."""
+        if self._identity and isinstance(sink := self._sink, FileSink):
+            with writing(sink.partial.final):
+                Checkpoint({}, arrays, synced=True).save(sink.partial, number)
+            if not self.state:
+                self.checkpoint(0, state)
+
+    def kept(self, number: int) -> dict[Key, np.ndarray] | None:
+        found = isinstance(self._sink, FileSink) and self.state and load(self._sink.partial, number)
+        return found.state if found else None
 
     def commit(self) -> Result:
         """Finish the result, and give the file its name in one atomic step."""

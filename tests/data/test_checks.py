@@ -48,7 +48,7 @@ def spoilt(array, value):
         ((X, Y[:11]), signature(), "12 rows, but y has 11"),
         ((X[:, :3], Y), signature(), r"shape \(4,\), but x has \(3,\)"),
         ((X.astype(object), Y), signature(), "Python objects"),
-        (([[1, 2], [3]], [0, 1]), signature(), "Pad its rows"),
+        (([[1, 2], [3]], [0, 1]), signature(), "Pad them as in training"),
         ((X.astype(complex), Y), signature(), "complex128"),
         ((X.astype(str), Y), signature(), "holds text"),
         ((X, Y), signature(dtype="string"), "takes text"),
@@ -136,7 +136,9 @@ def test_pixel_warning():
 @pytest.mark.parametrize("from_logits", [True, False, None])
 @pytest.mark.parametrize("activation", ["softmax", None])
 def test_logits_warning(from_logits, activation):
-    out = Output("out", (3,), "sparse", from_logits, activation=activation)
+    out = Output(
+        "out", (3,), "sparse", from_logits, activation=activation, unbounded=not activation
+    )
     wrong = (from_logits, activation) in ((True, "softmax"), (False, None))
     assert bool(logits_warning(out)) == wrong
     assert bool(bound((X, Y), Signature(signature().inputs, (out,))).warnings) == wrong

@@ -85,11 +85,8 @@ def test_a_dataset_that_hides_its_endlessness_is_stopped(monkeypatch):
         bound(rows().repeat().filter(lambda x, y: y >= 0))
 
 
-def test_uneven_and_ragged_batches_are_refused():
-    uneven = tf.data.Dataset.range(1, 5).map(lambda n: tf.ones([n])).padded_batch(2)
-    with pytest.raises(GradscopeError, match=r"row 2 (.|\n)*Pad"):
-        bound(uneven, signature((None,), labels="unused"))
-    with pytest.raises(GradscopeError, match="ragged"):
+def test_ragged_rows_are_refused_for_an_input_of_one_length():
+    with pytest.raises(GradscopeError, match="differ in length"):
         check_batch(signature(), tf.ragged.constant([[1], [2, 3]]), [0, 1])
 
 

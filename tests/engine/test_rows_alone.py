@@ -36,7 +36,7 @@ def test_a_tokeniser_that_pads_to_the_batch():
     model = classifier(text, lambda L, x: pool(L.Embedding(5, 3)(tokenise(x))))
     got = gradscope.per_example(model, (text, Y))
     oracle.assert_all_close(got, oracle.per_example(model, text, Y))
-    assert "output_sequence_length" in gradscope.input_gradients(model, (text, Y)).missing["input"]
+    assert gradscope.input_gradients(model, (text, Y))["input"].shape == (5, 5, 3)
 
 
 def test_batch_normalization_that_is_always_in_training():

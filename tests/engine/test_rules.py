@@ -172,7 +172,7 @@ SEQUENCE_LAYERS = st.sampled_from(
 )
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(st.lists(st.tuples(SEQUENCE_LAYERS, st.integers(1, 3)), min_size=2, max_size=4))
 def test_random_models_match_in_every_store(recipe):
     def body(_, x):

@@ -97,7 +97,7 @@ def test_code_relative_paths_and_resume(cluster):
     [
         ("input_gradients", {"method": "smoothgrad", "steps": 2}),
         ("rank", {}),
-        ("influence", {"query": "query.npz"}),
+        ("influence", {"query": "query.npz", "method": "ekfac"}),
     ],
 )
 def test_other_commands_equal_one_process(cluster, tmp_path, name, options):

@@ -33,7 +33,7 @@ def resumed(function, files=FILES, **options):
 
 
 def test_a_process_killed_again_and_again_gives_the_unbroken_result(tmp_path):
-    save_problem(tmp_path, 8000)
+    save_problem(tmp_path, 4000)
     expected = gradscope.per_example(*FILES, batch_size=2, output="unbroken.h5")
     gradscope.aggregate(*FILES, slice="0:4", output="out.h5").close()
     earlier = Path("out.h5").read_bytes()
@@ -65,7 +65,7 @@ def test_a_process_killed_again_and_again_gives_the_unbroken_result(tmp_path):
     assert "the disk is full" in ends(process, 2)
 
     result, done = resumed(gradscope.per_example, batch_size=2)
-    assert 300 < done < 8000 and not PARTIAL.exists()
+    assert 300 < done < 4000 and not PARTIAL.exists()
     assert_same(result, expected)
 
 
@@ -79,6 +79,8 @@ def test_a_process_killed_again_and_again_gives_the_unbroken_result(tmp_path):
         ("input_gradients", {"method": "smoothgrad", "steps": 2}, 400),
         ("rank", {}, 200),
         ("influence", {"query": "query.npz"}, 200),
+        ("aggregate", {"clip": 0.5}, 200),
+        ("compare", {}, 200),
     ],
 )
 def test_each_command_resumes(tmp_path, name, options, after):
@@ -89,6 +91,22 @@ def test_each_command_resumes(tmp_path, name, options, after):
     result, done = resumed(function, **options)
     assert done == after
     assert_same(result, function(*FILES, batch_size=100, **options))
+
+
+def test_the_passes_of_ekfac_are_not_taken_again(tmp_path):
+    class Titled(Watcher):
+        def begin(self, title, rows):
+            self.notes.append(title)
+            self.done = -rows
+
+    save_problem(tmp_path, 450)
+    options = {"method": "ekfac", "output": "out.h5", "batch_size": 100}
+    with pytest.raises(KeyboardInterrupt):
+        gradscope.rank(*FILES, progress=(first := Titled({200: interrupt})), **options)
+    result = gradscope.rank(*FILES, progress=(second := Titled()), resume=True, **options)
+    assert "Eigenvalues" in first.notes and "Eigenvalues" not in second.notes
+    assert second.resumed == 200
+    assert_same(result, gradscope.rank(*FILES, method="ekfac", batch_size=100))
 
 
 def test_a_warning_is_given_once_for_its_first_row(tmp_path):

@@ -1,11 +1,12 @@
 """The pass over the data, which gathers the evidence, and the checks that then judge it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.analysis.doctor import (
     batches,
-    flow,
     inputs,
     losses,
     missing,
@@ -13,6 +14,7 @@ from gradscope.analysis.doctor import (
     outliers,
     through_time,
     units,
+    verdicts,
     zero,
 )
 from gradscope.analysis.doctor.activations import Activations, relative_logs
@@ -24,6 +26,7 @@ from gradscope.data import Batch, logits_warning, pixel_warning
 from gradscope.data.advice import too_long_for_ctc
 from gradscope.engine.request import Request
 from gradscope.models.patterns import choose_weights
+from gradscope.options import Model, Options
 from gradscope.run.job import Job, Step
 from gradscope.run.reducers import Size, Sum, Totals
 from gradscope.run.setup import Setup
@@ -31,7 +34,7 @@ from gradscope.store import Writer
 
 # Causes come before their symptoms, and findings of one severity keep this order.
 _OF_MODEL = [losses.check, inputs.check, missing.check, units.check]
-_OF_ROWS = [zero.check, flow.check, through_time.check, outliers.check]
+_OF_ROWS = [zero.check, through_time.check, outliers.check]
 _CHECKS = [non_finite.in_data, non_finite.check, *_OF_MODEL, *_OF_ROWS]
 _BATCH_CHECKS = [non_finite.in_data, batches.check, *_OF_MODEL]
 _SAMPLES_EACH = 12
@@ -39,6 +42,12 @@ _SAMPLES_EACH = 12
 
 class Doctor(Job):
     command = "doctor"
+
+    @classmethod
+    def set_up(
+        cls, model: Model, data: object, options: Options, arguments: Mapping[str, object]
+    ) -> Setup:
+        return Setup(model, data, options, optimizer=True)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -64,6 +73,7 @@ class Doctor(Job):
         finite = np.isfinite(norms)
         step.totals |= {
             ("flow",): relative_logs(np.hstack([at_sites, at_weights]), self.activations.ends),
+            ("loss",): Sum(step.rows["examples", "loss"].sum(dtype=float)),
             ("norms",): histogram(norms),
             ("norm sum",): Sum(norms[finite].sum()),
             ("highest",): Highest.of(norms[finite], batch.index[finite]),
@@ -102,6 +112,10 @@ class Doctor(Job):
         coupled = self.setup.coupling(self.program)
         checks = _BATCH_CHECKS if coupled and coupled.needs_batch else _CHECKS
         findings = [finding for check in checks for finding in check(evidence)]
+        if checks is _CHECKS:
+            findings = verdicts.verdicts(evidence, findings, writer.note) + findings
+        else:
+            writer.note("The learning rate was not judged: the loss needs a batch.")
         findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
         writer.record("findings", [finding.record(self.setup.data) for finding in findings])
         named = (row for finding in findings for row in finding.rows.rows[:_SAMPLES_EACH])

@@ -1,9 +1,11 @@
 """`vanishing` and `exploding` through time: the gradient at a recurrent layer's state, by step."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from gradscope.analysis.doctor import flow
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.engine.request import Request
@@ -13,6 +15,20 @@ ROWS, FACTOR, LEAST_STEPS, FEW = 16, 4, 8, 0.25
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
+    """With the findings from layer to layer. One that has the same cause is said once."""
+    by_layer = list(flow.check(evidence))
+    for found in _by_step(evidence):
+        same = [f for f in by_layer if f.code == found.code and found.names[0] in f.names]
+        if same and found.code == "exploding":
+            severity = "error" if same[0].severity == "error" else found.severity
+            message = f"{found.message} {same[0].message}"
+            by_layer.remove(same[0])
+            found = replace(found, names=same[0].names, severity=severity, message=message)
+        by_layer.append(found)
+    yield from by_layer
+
+
+def _by_step(evidence: Evidence) -> Iterator[Finding]:
     engine = evidence.engine
     if not (cells := engine.names.cells) or not evidence.weights:
         return

@@ -1,4 +1,4 @@
-"""`influence`: the inner products of training and query gradients (TracIn; Pruthi et al., 2020)."""
+"""`influence`: inner products of training and query gradients, plain or through the curvature."""
 
 import os
 import weakref
@@ -11,7 +11,7 @@ import numpy as np
 from gradscope.analysis import describe
 from gradscope.analysis.examples.inner import inner_products
 from gradscope.analysis.examples.queries import for_query, open_queries
-from gradscope.analysis.examples.scoring import Scoring, Top, with_checkpoints
+from gradscope.analysis.examples.scoring import Scoring, Top, check_method, with_checkpoints
 from gradscope.analysis.examples.snapshots import Memo
 from gradscope.analysis.samples import keep_samples
 from gradscope.data import Batch
@@ -19,6 +19,7 @@ from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Results
 from gradscope.errors import GradscopeError, check_count, listing
 from gradscope.models.patterns import Patterns
+from gradscope.options import Influence as Method
 from gradscope.options import (
     Keys,
     Model,
@@ -28,6 +29,7 @@ from gradscope.options import (
 from gradscope.public import public
 from gradscope.run.job import Step, as_arrays
 from gradscope.run.loop import run
+from gradscope.run.passes import Arrays, Passes
 from gradscope.run.reducers import Size, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer
@@ -50,6 +52,8 @@ def influence(
     weights: Patterns = None,
     checkpoints: Keys | None = None,
     project: int | None = None,
+    method: Method = "dot",
+    damping: float | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """`result["scores"][q, i]` is positive where training on example i lowers query q's loss.
@@ -66,11 +70,14 @@ def influence(
         top: How many examples to list on each side.
         checkpoints: Sum over these saved models or weights files (TracIn): a glob, or a list.
         project: Compare random projections to this many numbers: approximate, and faster.
+        method: "dot" for plain inner products; "ekfac" or "cg" to divide by the curvature.
+        damping: Added to the curvature's eigenvalues. Default: twice their mean.
     """
     if query is None:
         raise GradscopeError("there is no query. Give the rows to explain as query=(x, y).")
     check_count("top", top)
     check_count("project", project)
+    check_method(method, damping, project)
     model, paths = with_checkpoints(model, checkpoints)
     choice = {
         "slice": query_slice,
@@ -86,6 +93,8 @@ def influence(
         "weights": weights,
         "checkpoints": paths,
         "project": project,
+        "method": method,
+        "damping": damping,
     }
     return run(Influence, model, data, arguments, options)
 
@@ -102,12 +111,24 @@ class Influence(Scoring):
         weights: Patterns,
         checkpoints: list[str] | None,
         project: int | None,
+        method: str,
+        damping: float | None,
+        prepared: list[Arrays] | None = None,
         **choice: Any,
     ) -> None:
         choice = {name.removeprefix("query_"): value for name, value in choice.items()}
         self._queries = queries = open_queries(setup, query, choice)
         self._close = weakref.finalize(self, queries.close)
-        super().__init__(setup, weights, checkpoints, None if project else "inner", project)
+        super().__init__(
+            setup,
+            weights,
+            checkpoints,
+            None if project else "inner",
+            project,
+            method,
+            damping,
+            prepared,
+        )
         self._top, self._project = top, project
         self.fingerprints["query"] = queries.fingerprint()
         self._memo: Memo[Results] = Memo()
@@ -123,6 +144,28 @@ class Influence(Scoring):
     def batch_size(self) -> int:
         return max(1, min(super().batch_size, _MOST_SCORES // len(self._queries)))
 
+    def solves(self) -> int:
+        return len(self._queries)
+
+    def prepare(self, passes: Passes) -> list[Arrays]:
+        states = super().prepare(passes)
+        self._memo = Memo()  # it may hold gradients from before there was an inverse
+        # A solution takes many passes, so each is found once, for all workers and all resumptions.
+        for number, state in enumerate(states if self.method == "cg" else ()):
+            with self.snapshots.at(number):
+                solved = passes.kept(partial(self._solutions, number))
+            state.pop(("factor",), None)
+            state |= solved
+        return states
+
+    def _solutions(self, number: int) -> Arrays:
+        size = super().batch_size
+        starts = range(0, len(self._queries), size)
+        parts = [self._query_gradients(number, n, n + size).per_example for n in starts]
+        return {
+            ("solved", name): np.concatenate([part[name] for part in parts]) for name in parts[0]
+        }
+
     def nbytes(self) -> int:
         return len(self.setup.data) * (8 + (len(self._queries) + 1) * self.dtype.itemsize)
 
@@ -134,7 +177,7 @@ class Influence(Scoring):
                 with self.snapshots.at(number):
                     step, results = self.run(batch)
                     for start in range(0, len(total), size):
-                        make = partial(self._query_gradients, start, start + size)
+                        make = partial(self._query_gradients, number, start, start + size)
                         queries = self._memo.get((number, start), make)
                         total[start : start + size] += inner_products(queries, results)
             scores = total.astype(self.dtype)
@@ -150,10 +193,17 @@ class Influence(Scoring):
         }
         return step
 
-    def _query_gradients(self, start: int, stop: int) -> Results:
+    def _query_gradients(self, number: int, start: int, stop: int) -> Results:
+        inverse = self.inverse(number)
+        state = inverse.state if inverse else {}
+        if solved := {
+            key[1]: rows[start:stop] for key, rows in state.items() if key[0] == "solved"
+        }:
+            return Results(self._queries.index[start:stop], per_example=solved)
         # Queries of another length, or with no sample weights, get a program of their own.
         batch = self._queries.read(start, stop)
-        return as_arrays(self.engine.run(self.program.request, self.engine.feed(batch)))
+        results = as_arrays(self.engine.run(self.program.request, self.engine.feed(batch)))
+        return inverse.times(results) if inverse else results
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         queries = self._queries

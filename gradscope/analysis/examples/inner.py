@@ -28,7 +28,7 @@ def _of_weight(a: Form, b: Form) -> np.ndarray:
     if isinstance(a, Outer) and isinstance(b, Outer):
         return _of_outers(a, b)
     # Queries of another length may have come in another form.
-    return np.asarray(_dense(a) @ _dense(b).T)
+    return np.asarray(dense_rows(a) @ dense_rows(b).T)
 
 
 def _of_outers(a: Outer, b: Outer) -> np.ndarray:
@@ -60,8 +60,15 @@ def _of_tables(a: Scattered, b: Scattered) -> np.ndarray:
     return np.where(np.outer(*finite), total, np.nan)
 
 
-def _dense(form: Form) -> np.ndarray:
-    dense = (
-        form if isinstance(form, np.ndarray) else np.asarray(map_tensors(tf.constant, form).dense())
-    )
-    return dense.reshape(len(dense), -1)
+def dense_rows(form: Form) -> np.ndarray:
+    """(N, the weight's size)."""
+    if isinstance(form, Outer):
+        form = (
+            form.left.swapaxes(1, 2) * form.right
+            if form.sizes[0] == 1
+            else form.left.swapaxes(1, 2) @ form.right
+        )
+    elif isinstance(form, Scattered):
+        form = np.asarray(map_tensors(tf.constant, form).dense())
+    assert isinstance(form, np.ndarray)
+    return form.reshape(len(form), -1)

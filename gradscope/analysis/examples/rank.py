@@ -4,16 +4,17 @@ from typing import Unpack, get_args
 
 import numpy as np
 
-from gradscope.analysis.examples.scoring import Scoring, Top, with_checkpoints
+from gradscope.analysis.examples.scoring import Scoring, Top, check_method, with_checkpoints
 from gradscope.analysis.samples import keep_samples
 from gradscope.data import Batch
-from gradscope.engine.request import Results
+from gradscope.engine.request import Form, Results
 from gradscope.errors import GradscopeError, check_choice, check_count
 from gradscope.models.patterns import Patterns
-from gradscope.options import Keys, Model, Options, Ranking
+from gradscope.options import Influence, Keys, Model, Options, Ranking
 from gradscope.public import public
 from gradscope.run.job import Step
 from gradscope.run.loop import run
+from gradscope.run.passes import Arrays
 from gradscope.run.reducers import Size, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer
@@ -28,6 +29,8 @@ def rank(
     top: int = 20,
     weights: Patterns = None,
     checkpoints: Keys | None = None,
+    method: Influence = "dot",
+    damping: float | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Score every example, and list the `top` highest in `result.records["top"]`.
@@ -36,8 +39,13 @@ def rank(
         by: The gradient's norm, its square summed over `checkpoints` (their default), or the loss.
         top: How many examples to list.
         checkpoints: Saved models or weights files from training: a glob, or a list.
+        method: "dot" for plain inner products; "ekfac" or "cg" to divide by the curvature.
+        damping: Added to the curvature's eigenvalues. Default: twice their mean.
     """
-    by = by or ("norm" if checkpoints is None else "self-influence")
+    by = by or ("norm" if checkpoints is None and method == "dot" else "self-influence")
+    check_method(method, damping)
+    if by != "self-influence" and method != "dot":
+        raise GradscopeError(f"--method {method} gives self-influence. Leave out --by.")
     check_choice("by", by, get_args(Ranking))
     check_count("top", top)
     if by != "self-influence" and checkpoints is not None:
@@ -45,7 +53,14 @@ def rank(
             f"--by {by} uses the model's own weights, not --checkpoints.\nUse --by self-influence."
         )
     model, paths = with_checkpoints(model, checkpoints)
-    arguments = {"by": by, "top": top, "weights": weights, "checkpoints": paths}
+    arguments = {
+        "by": by,
+        "top": top,
+        "weights": weights,
+        "checkpoints": paths,
+        "method": method,
+        "damping": damping,
+    }
     return run(Rank, model, data, arguments, options)
 
 
@@ -53,9 +68,18 @@ class Rank(Scoring):
     command = "rank"
 
     def __init__(
-        self, setup: Setup, by: str, top: int, weights: Patterns, checkpoints: list[str] | None
+        self,
+        setup: Setup,
+        by: str,
+        top: int,
+        weights: Patterns,
+        checkpoints: list[str] | None,
+        method: str,
+        damping: float | None,
+        prepared: list[Arrays] | None = None,
     ) -> None:
-        super().__init__(setup, weights, checkpoints, None if by == "loss" else "norms")
+        form: Form | None = None if by == "loss" else "norms" if method == "dot" else "kronecker"
+        super().__init__(setup, weights, checkpoints, form, None, method, damping, prepared)
         self._by, self._top = by.replace("-", "_"), top
 
     def step(self, batch: Batch) -> Step:
@@ -63,11 +87,15 @@ class Rank(Scoring):
         squares = _squares(results)
         scores = {"norm": np.sqrt(squares), "self_influence": squares}
         scores = {"loss": results.loss} if self._by == "loss" else scores
-        if self.snapshots.paths:
+        if self.snapshots.paths or self.method != "dot":
             scores["self_influence"] = np.zeros(len(batch))
             for number in self.snapshots:
                 with self.snapshots.at(number):
-                    scores["self_influence"] += _squares(self.run(batch)[1])
+                    there = self.run(batch)[1] if self.snapshots.paths else results
+                    inverse = self.inverse(number)
+                    scores["self_influence"] += (
+                        inverse.self_influence(there) if inverse else _squares(there)
+                    )
         with np.errstate(over="ignore"):
             for name in dict.fromkeys([self._by, *scores]):
                 step.rows["scores", name] = scores[name].astype(self.dtype)

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import numpy as np
 
@@ -11,13 +11,27 @@ from gradscope.analysis import describe
 from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
 from gradscope.analysis.examples.snapshots import Snapshots
 from gradscope.engine.request import Form, Request
-from gradscope.errors import GradscopeError, listing
+from gradscope.errors import GradscopeError, check_choice, check_positive, listing
 from gradscope.models.loading import copy_model, open_model
 from gradscope.models.patterns import Patterns, choose_weights
+from gradscope.options import Influence
 from gradscope.run.job import Job
+from gradscope.run.passes import Arrays, Passes
 from gradscope.run.reducers import Reducer, Size
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
+
+if TYPE_CHECKING:
+    from gradscope.analysis.examples.inverse import Inverse
+
+
+def check_method(method: str, damping: float | None, project: int | None = None) -> None:
+    check_choice("method", method, get_args(Influence))
+    check_positive("damping", damping)
+    if method == "dot" and damping is not None:
+        raise GradscopeError("--damping needs --method ekfac or --method cg.")
+    if method != "dot" and project:
+        raise GradscopeError(f"--project cannot be used with --method {method}. Leave it out.")
 
 
 def with_checkpoints(model: Any, pattern: Any) -> tuple[Any, list[str] | None]:
@@ -63,8 +77,12 @@ class Scoring(Job):
         checkpoints: list[str] | None,
         form: Form | None,
         project: int | None = None,
+        method: str = "dot",
+        damping: float | None = None,
+        prepared: list[Arrays] | None = None,
     ) -> None:
         super().__init__(setup)
+        self.method, self._damping, self._states = method, damping, prepared or []
         self.snapshots = Snapshots(self.engine, checkpoints)
         self.predictions = setup.predictions
         self._left_out: dict[str, str] = {}
@@ -74,7 +92,8 @@ class Scoring(Job):
         chosen, self._left_out = choose_weights(
             self.engine.names, weights, setup.options["include_frozen"]
         )
-        self.program = setup.program(Request(chosen, frozenset([form] if form else []), project))
+        forms: list[Form] = [form, "norms"] if form == "kronecker" else [form] if form else []
+        self.program = setup.program(Request(chosen, frozenset(forms), project=project))
         reasons = self.program.plan.remarks.no_gradient
         if len(reasons) == len(chosen):
             raise GradscopeError(
@@ -87,6 +106,43 @@ class Scoring(Job):
     def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
         return checkpoint_files([Path(path) for path in arguments["checkpoints"] or ()])
 
+    def prepare(self, passes: Passes) -> list[Arrays]:
+        if self.method != "dot":
+            from gradscope.analysis.examples import inverse  # SciPy takes a while to import
+
+            paths, solves = [str(path) for path in self.snapshots.paths], self.solves()
+            for number in self.snapshots:
+                title = f", checkpoint {number + 1} of {len(paths)}" * bool(paths)
+                with self.snapshots.at(number):
+                    state = inverse.prepare(
+                        passes,
+                        self.setup,
+                        self._measured,
+                        paths[number : number + 1],
+                        self.method,
+                        self._damping,
+                        solves,
+                        title,
+                    )
+                self._states.append(state)
+        return self._states
+
+    def solves(self) -> int:
+        """To how many gradients the inverse is applied."""
+        return len(self.setup.data)
+
+    def inverse(self, number: int) -> "Inverse | None":
+        """At a snapshot, once prepared."""
+        if not self._states:
+            return None
+        from gradscope.analysis.examples.inverse import Inverse
+
+        return Inverse(self.setup, self._measured, self._states[number])
+
+    @property
+    def _measured(self) -> tuple[str, ...]:
+        return tuple(self.program.plan.row.outputs.gradients)
+
     def position(self, row: int) -> int:
         return int(np.searchsorted(self.setup.data.index, row))
 
@@ -98,6 +154,10 @@ class Scoring(Job):
                 f"({listing((path.name for path in paths), most=3)}). "
                 "Losses and predictions are the model's own."
             )
+        if inverses := list(filter(None, map(self.inverse, self.snapshots))):
+            from gradscope.analysis.examples import inverse
+
+            inverse.describe(writer, self.setup, inverses, self.method, bool(self._damping))
         describe.list_missing_weights(writer, self.engine, "norms", self._left_out)
         weights = self.engine.names.weights
         if names := [name for name in self._left_out if not weights[name].is_state]:

@@ -6,8 +6,8 @@ import zlib
 import numpy as np
 
 from gradscope.analysis import describe
+from gradscope.analysis.training.alarms import Alarms
 from gradscope.analysis.training.probe import Arrays, Probe, Reading
-from gradscope.errors import listing
 from gradscope.store import Key, Writer
 
 Row = dict[Key, np.ndarray]  # one record of each dataset
@@ -21,7 +21,7 @@ class History:
         self.warnings: list[str] = []
         self._count, self._seed, self._keep = entries, seed, keep_gradients
         self._entries: dict[str, np.ndarray] = {}
-        self._reported: set[str] = set()
+        self.alarms = Alarms()
 
     def row(self, reading: Reading, step: int, where: str) -> Row:
         """The next record. `where` names it in a warning, as in "step 3"."""
@@ -43,7 +43,7 @@ class History:
             dtype = np.result_type(np.float32, *{g.dtype for g in reading.gradients.values()})
             row = {("history", *key): np.asarray(v, dtype) for key, v in (whole | values).items()}
         self._previous = reading.weights
-        self._report([name for name, norm in norms.items() if not math.isfinite(norm)], where)
+        self.warnings += self.alarms.after(reading.loss, norms, reading.chance, where)
         return {("history", "step"): np.asarray(step, np.int64), **row}
 
     def places(self, name: str, shape: tuple[int, ...]) -> list[list[int]]:
@@ -69,14 +69,6 @@ class History:
             random = np.random.default_rng([self._seed, zlib.crc32(ascii(name).encode())])
             self._entries[name] = np.sort(random.choice(size, min(self._count, size), False))
         return self._entries[name]
-
-    def _report(self, bad: list[str], where: str) -> None:
-        if new := [name for name in bad if name not in self._reported]:
-            self._reported.update(new)
-            self.warnings.append(
-                f"The gradient of {listing(new)} is NaN or infinite at {where}, for the first "
-                "time. `gradscope doctor` finds the rows and where it starts."
-            )
 
 
 def _norm(values: np.ndarray) -> float:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from gradscope.analysis import describe
 from gradscope.analysis.aggregate import Aggregate
+from gradscope.analysis.chance import chance_loss
 from gradscope.engine.graphs import Traced
 from gradscope.models.patterns import Patterns
 from gradscope.run.reducers import Totals, merged
@@ -24,6 +25,7 @@ class Reading:
     loss: float
     gradients: Arrays
     weights: Arrays
+    chance: float | None
 
 
 class Probe(Aggregate):
@@ -32,6 +34,7 @@ class Probe(Aggregate):
     def __init__(self, setup: Setup, weights: Patterns, reduction: str) -> None:
         super().__init__(setup, weights, reduction, stats=False)
         self._values = Traced(self._trace_values, None, rows=None)
+        self.chance = chance_loss(setup)
         self._trial = self.engine.feed(setup.first())
 
     def read(self) -> Reading:
@@ -49,7 +52,8 @@ class Probe(Aggregate):
             reduced = self._reduced(totals, self.engine.penalty(self.weights, self._trial))
             gradients = {name: np.asarray(value, self.dtype) for name, value in reduced.items()}
         values = {name: np.array(value) for name, value in self._values(None).items()}
-        return Reading(loss / len(data), gradients, {name: values[name] for name in gradients})
+        weights = {name: values[name] for name in gradients}
+        return Reading(loss / len(data), gradients, weights, self.chance)
 
     def describe(self, writer: Writer, measured: Container[str]) -> None:
         """Say what a history cannot: the rows, the remarks, and why weights are not `measured`."""

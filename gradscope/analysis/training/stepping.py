@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,6 +14,7 @@ from gradscope.models import dialect, ports
 from gradscope.models.failures import explained
 from gradscope.models.forward import Forward, Hooks
 from gradscope.models.loading.compiling import compile_model
+from gradscope.models.optimizers import held_optimizers
 from gradscope.run.setup import Setup
 
 
@@ -33,7 +33,7 @@ def own_random_state(seed: int) -> Iterator[None]:
 def training_step(setup: Setup) -> Callable[[], None]:
     """One `train_on_batch` on the whole slice. It changes the setup's model."""
     engine, model, options = setup.engine, setup.opened.model, setup.options
-    if setup.opened.optimizer_problem and not holds_optimizer(model):
+    if setup.opened.optimizer_problem and not held_optimizers(model):
         raise GradscopeError(setup.opened.optimizer_problem)
 
     def as_outputs(flat: list[Any]) -> Any:
@@ -63,12 +63,6 @@ def training_step(setup: Setup) -> Callable[[], None]:
     x = ports.pack_inputs(model, engine.network.example, feed.x)
     y, sample_weight = as_outputs(list(feed.y)), as_outputs(list(feed.sample_weight))
     return partial(_stepped, partial(model.train_on_batch, x, y, sample_weight), len(setup.data))
-
-
-def holds_optimizer(model: keras.Model) -> bool:
-    """A model with its own step may keep optimisers under other names."""
-    kinds = tuple(dialect.optimizer_classes(dialect.keras_of(model)))
-    return any(isinstance(v, kinds) for name, v in vars(model).items() if name != "optimizer")
 
 
 def _stepped(step: Callable[[], object], rows: int) -> None:

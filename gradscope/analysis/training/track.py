@@ -13,9 +13,10 @@ from gradscope.analysis.training.history import History
 from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state, training_step
 from gradscope.engine.engine import Engine
-from gradscope.errors import GradscopeError
+from gradscope.errors import GradscopeError, check_positive
 from gradscope.models.dialect import is_a
 from gradscope.models.loading import copy_model, load_weights_into, open_model
+from gradscope.models.optimizers import optimizers_of, own_learning_rate
 from gradscope.models.patterns import Patterns
 from gradscope.options import (
     Keys,
@@ -39,6 +40,7 @@ def track(
     *,
     steps: int | None = None,
     checkpoints: Keys | None = None,
+    learning_rate: float | None = None,
     keep_gradients: bool = False,
     weights: Patterns = None,
     reduction: Reduction = "mean",
@@ -52,17 +54,22 @@ def track(
     Args:
         steps: Train for this many steps.
         checkpoints: Saved models or weights files, in place of `steps`: a glob, or a list.
+        learning_rate: Step with this rate in place of the optimiser's own rate or schedule.
         keep_gradients: Keep the gradients, not only their statistics.
         reduction: As in `aggregate`.
     """
     parsed = parse(options)
     check_reduction(reduction)
     _check_choice(steps, checkpoints, parsed["of"])
+    check_positive("learning-rate", learning_rate)
+    if learning_rate and not steps:
+        raise GradscopeError("--learning-rate is for --steps.")
     paths = [] if checkpoints is None else find_checkpoints(checkpoints)
     labels = _labels(paths) if steps is None else [f"step {n}" for n in range(steps + 1)]
     arguments = {
         "steps": steps,
         "checkpoints": paths or None,
+        "learning_rate": learning_rate,
         "keep_gradients": keep_gradients,
         "weights": weights,
         "reduction": reduction,
@@ -79,8 +86,8 @@ def track(
             if steps is None:
                 probes = _at_checkpoints(setup, paths, weights, reduction)
             else:
-                probes = _at_steps(setup, steps, weights, reduction)
-            _write(writer, probes, labels, keep_gradients)
+                probes = _at_steps(setup, steps, learning_rate, weights, reduction)
+            _write(writer, probes, labels, keep_gradients, bool(steps))
             return writer.commit()
 
 
@@ -98,8 +105,12 @@ def _labels(paths: list[Path]) -> list[str]:
     return [path.name if len({p.parent for p in paths}) == 1 else str(path) for path in paths]
 
 
-def _at_steps(setup: Setup, steps: int, weights: Patterns, reduction: str) -> Iterator[Probe]:
+def _at_steps(
+    setup: Setup, steps: int, rate: float | None, weights: Patterns, reduction: str
+) -> Iterator[Probe]:
     step = training_step(setup) if steps else lambda: None
+    for optimizer in optimizers_of(setup.opened.model) if rate else ():
+        own_learning_rate(optimizer).assign(rate)
     probe = Probe(setup, weights, reduction)
     yield probe
     for _ in range(steps):
@@ -127,13 +138,17 @@ def _constants(setup: Setup) -> list[bytes]:
     return [np.asarray(weight).tobytes() for layer in layers for weight in layer.weights]
 
 
-def _write(writer: Writer, probes: Iterator[Probe], labels: list[str], keep: bool) -> None:
+def _write(
+    writer: Writer, probes: Iterator[Probe], labels: list[str], keep: bool, stepped: bool
+) -> None:
     history = History(keep_gradients=keep)
     for position, (probe, label) in enumerate(zip(probes, labels, strict=True)):
         if not position:
             _announce(writer, probe, len(labels), keep)
         row = history.row(probe.read(), position, label)
         writer.write_rows(position, {key: values[None] for key, values in row.items()})
+    if stepped and (stall := history.alarms.stall(probe.chance)):
+        writer.warn(stall)
     history.describe(writer, probe, list(row))
     writer.record("labels", labels)
 

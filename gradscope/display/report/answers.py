@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from gradscope.display import charts, groups, plots
+from gradscope.display.curvature import stability, traces
 from gradscope.display.examples import Samples
 from gradscope.display.findings import rows_text
-from gradscope.display.markup import Html, digits, folded, section, table, tag
+from gradscope.display.markup import Html, digits, figure, folded, section, table, tag
 from gradscope.display.report.cards import LARGE, SMALL, card
-from gradscope.display.scores import objective_name, row_title, value_text
+from gradscope.display.scores import influence_meaning, objective_name, row_title, value_text
 from gradscope.store import Result
 from gradscope.text import shape_text
 
@@ -91,8 +93,38 @@ def influences(result: Result) -> Iterator[Html]:
         )
         for q in queries[:_MOST_QUERIES]
     ]
-    lead = "Training on a row that helps lowers the query's loss; one that hurts raises it. "
+    lead = f"{influence_meaning(result)} "
     yield section("Influence", lead + _cut(len(boxes), len(queries), "queries"), boxes)
+
+
+def curvature(result: Result) -> Iterator[Html]:
+    if result.attrs.get("command") == "curvature":
+        figures = []
+        for title, draw in (
+            ("Largest eigenvalues", plots.draw_eigenvalues),
+            ("Each weight's trace", plots.draw_traces),
+        ):
+            draw(axes := charts.panel(5.1, plots.curvature_height(result)), result)
+            figures.append(figure(title, charts.svg(axes)))
+        errors = [
+            [e["name"], digits(e["trace"]), digits(e["standard_error"])] for e in traces(result)
+        ]
+        listed = folded(
+            "List the traces", table(["weight", "trace", "standard error"], errors[:_MOST_LISTED])
+        )
+        yield section("Eigenvalues and traces", stability(result), tag("div.grid", figures), listed)
+
+
+def comparison(result: Result) -> Iterator[Html]:
+    if "groups/cosine" in result:
+        figures = []
+        for title, draw in (
+            ("Between mean gradients", plots.draw_cosines),
+            ("The lowest pair, by weight", plots.draw_conflict),
+        ):
+            draw(axes := charts.panel(5.1, 4.6), result)
+            figures.append(figure(title, charts.svg(axes)))
+        yield section("Cosines", groups.meaning(result), tag("div.grid", figures))
 
 
 def shapes(result: Result) -> Iterator[Html]:

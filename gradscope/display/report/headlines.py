@@ -5,17 +5,30 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradscope.display import flow
+from gradscope.display.curvature import eigenvalues, stability
 from gradscope.display.examples import Explained, explained, strength
+from gradscope.display.groups import conflict
 from gradscope.display.history import change
 from gradscope.display.markup import digits
 from gradscope.display.scores import is_wrong, objective_name, row_title, value_text
+from gradscope.display.tuning import tuning_lines
 from gradscope.errors import listing
 from gradscope.store import Result
 from gradscope.text import counted
 
 
 def headline(result: Result) -> str:
-    for describe in (_findings, _top, _influence, _attributions, _history, _shapes, _flow):
+    for describe in (
+        _findings,
+        _top,
+        _influence,
+        _attributions,
+        _history,
+        _curvature,
+        _groups,
+        _shapes,
+        _flow,
+    ):
         if said := " ".join(describe(result)):
             return said + f" See its {counted(len(result.warnings), 'warning')}." * bool(
                 result.warnings
@@ -78,6 +91,16 @@ def _history(result: Result) -> Iterator[str]:
             yield f"The {name} went {ends}{moved and f' ({moved})'}."
 
 
+def _curvature(result: Result) -> Iterator[str]:
+    if "stability" in result.records:
+        yield from (eigenvalues(result), stability(result))
+
+
+def _groups(result: Result) -> Iterator[str]:
+    if "groups/cosine" in result:
+        yield conflict(result)
+
+
 def _shapes(result: Result) -> Iterator[str]:
     if found := result.records.get("shapes"):
         kinds = [entry["kind"] for entry in found]
@@ -95,3 +118,4 @@ def _flow(result: Result) -> Iterator[str]:
     if ends:
         what = "median gradient norm" if rows[0].count > 1 else "gradient's norm"
         yield f"The {what} {'runs from' if ends[1:] else 'is'} {' to '.join(ends)}."
+    yield from tuning_lines(result)

@@ -25,7 +25,15 @@ from gradscope.version import __version__
 
 Source = str | os.PathLike[str] | Result
 
-_ANSWERS = (answers.findings, answers.top_examples, answers.influences, answers.shapes, curves)
+_ANSWERS = (
+    answers.findings,
+    answers.top_examples,
+    answers.influences,
+    answers.shapes,
+    answers.curvature,
+    answers.comparison,
+    curves,
+)
 _STATISTICS = (gradient_flow, examples, distributions)
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_REMARKS = 50

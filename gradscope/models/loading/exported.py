@@ -50,7 +50,8 @@ def _endpoint(path: Path, loaded: tf.Module) -> tf.types.experimental.ConcreteFu
     if "serving_default" in signatures or len(signatures) == 1:
         return signatures.get("serving_default") or next(iter(signatures.values()))
     raise GradscopeError(
-        f"{path} has no endpoint 'serve' or 'serving_default'. It has: {listing(signatures)}."
+        f"{path} has no endpoint 'serve' or 'serving_default'. It has: "
+        f"{listing(signatures) or 'none'}."
     )
 
 

@@ -244,7 +244,6 @@ def test_every_record_survives_kill_9(tmp_path):
         ({"every": 0}, "every must be"),
         ({"every": "batch"}, "every must be"),
         ({"entries": -1}, "entries must be"),
-        ({"workers": 2}, "one process"),
         ({"sampel": 2}, "Nearest names: sample"),
         ({"weights": "haed"}, "head"),
         ({"output": "notes.txt"}, "not a gradscope result"),
@@ -260,9 +259,8 @@ def test_a_mistake_is_refused_before_any_training(tmp_path, monkeypatch, argumen
     assert int(model.optimizer.iterations) == 0 and Path("notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("lib", [keras, tf_keras], ids=["keras 3", "keras 2"])
-def test_steps_in_strides_over_a_dataset_of_unknown_length(tmp_path, lib):
-    model, (x, y, *_) = support.dense(lib)
+def test_steps_in_strides_over_a_dataset_of_unknown_length(tmp_path):
+    model, (x, y, *_) = support.dense()
     model.compile("sgd", model.loss, steps_per_execution=4)
     data = tf.data.Dataset.from_tensor_slices((x[:6], y[:6])).batch(1).filter(lambda *_: True)
     model.fit(data, epochs=2, verbose=0, callbacks=[GradientLogger((x, y), output=tmp_path / "h")])

@@ -168,7 +168,7 @@ def test_tensorflow_checkpoints_are_found_by_their_prefix(tmp_path):
         ({"steps": 1, "checkpoints": "a"}, "either steps="),
         ({"steps": -1}, "whole number"),
         ({"steps": 1, "of": "output"}, "follows the loss"),
-        ({"steps": 1, "resume": True}, "one process"),
+        ({"steps": 1, "learning_rate": 0}, "above 0"),
         ({"checkpoints": "absent*"}, "no checkpoint matches"),
         ({"checkpoints": SAMPLES}, "is a folder"),
         ({"checkpoints": SAMPLES / "two_inputs/model.keras"}, "do not fit"),

@@ -148,9 +148,9 @@ def test_an_unzipped_model(tmp_path):
     assert_same(opened(tmp_path / "m").model, model)
 
 
-def test_an_exported_saved_model_is_called_what_it_is(tmp_path):
+def test_a_saved_model_with_nothing_to_call(tmp_path):
     tf.saved_model.save(tf.Module(), str(tmp_path))
-    with pytest.raises(GradscopeError, match="exported for serving"):
+    with pytest.raises(GradscopeError, match="has no endpoint"):
         open_model(tmp_path)
 
 

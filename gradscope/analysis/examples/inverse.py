@@ -1,0 +1,141 @@
+"""(G + λI)⁻¹ for `influence` and `rank`: by EK-FAC, or solved by SciPy."""
+
+import numpy as np
+import scipy.linalg
+from scipy.sparse import identity
+from scipy.sparse.linalg import aslinearoperator, cg
+
+from gradscope.analysis.curvature import operator_for, traces
+from gradscope.analysis.examples import ekfac
+from gradscope.analysis.examples.inner import dense_rows
+from gradscope.engine.curvature import MOST_COLUMNS, columns, has_gauss_newton
+from gradscope.engine.request import Results
+from gradscope.errors import GradscopeError, listing
+from gradscope.operators import not_finite, stand_in
+from gradscope.run.passes import Arrays, Passes
+from gradscope.run.setup import Setup
+from gradscope.store import Writer
+
+DAMPING = 2.0  # by default, times G's mean eigenvalue
+_TOLERANCE, _MOST_STEPS, _USUAL_STEPS = 1e-4, 1000, 50
+_MOST_EXPLICIT = 10_000  # weights: a G of 800 MB
+
+
+class Inverse:
+    """For one set of weights, which the model must have while it is used. It includes 1/N."""
+
+    def __init__(self, setup: Setup, weights: tuple[str, ...], state: Arrays) -> None:
+        self._setup, self._weights, self.state = setup, weights, state
+        self.damping, self._rows = float(state["damping",]), len(setup.data)
+        self._by_ekfac = any(key[0] == "diagonal" for key in state)
+
+    def times(self, results: Results) -> Results:
+        if self._by_ekfac:
+            found = ekfac.solved(self.state, self.damping, results)
+        else:
+            found = self._solved(results)
+        return Results(
+            results.loss, per_example={n: rows / self._rows for n, rows in found.items()}
+        )
+
+    def self_influence(self, results: Results) -> np.ndarray:
+        if self._by_ekfac:
+            return ekfac.self_influence(self.state, self.damping, results) / self._rows
+        solved, forms = self.times(results).per_example, ekfac.forms(results)
+        products = (dense_rows(forms[name]) * dense_rows(solved[name]) for name in forms)
+        return np.asarray(sum(product.sum(axis=1, dtype=float) for product in products))
+
+    def _solved(self, results: Results) -> dict[str, np.ndarray]:
+        forms = ekfac.forms(results)
+        operator = operator_for(self._setup, self._weights, "ggn", "Conjugate gradients")
+        rows = np.hstack([dense_rows(forms[name]) for name in self._weights]).astype(float)
+        if ("factor",) in self.state:
+            rows = scipy.linalg.cho_solve(
+                (self.state["factor",], True), rows.T, check_finite=False
+            ).T
+            return operator.split(rows.astype(operator.dtype))
+        damped = operator + self.damping * aslinearoperator(identity(operator.shape[0]))
+        for row in rows[:]:
+            if np.isfinite(row).all():
+                row[:], unfinished = cg(damped, row.copy(), rtol=_TOLERANCE, maxiter=_MOST_STEPS)
+                if unfinished:
+                    raise GradscopeError(
+                        f"conjugate gradients did not converge in {_MOST_STEPS:,} steps.\n"
+                        f"A --damping above {self.damping:.3g} takes fewer."
+                    )
+        return operator.split(rows.astype(operator.dtype))
+
+
+def prepare(
+    passes: Passes,
+    setup: Setup,
+    weights: tuple[str, ...],
+    checkpoint: list[str],
+    method: str,
+    damping: float | None,
+    solves: int,
+    title: str,
+) -> Arrays:
+    """The state of an `Inverse` that will be applied to this many gradients."""
+
+    def damped(mean: float) -> Arrays:
+        if not np.isfinite(mean):
+            raise not_finite()
+        if not (damping or mean > 0):
+            raise GradscopeError("G is zero, so it suggests no damping. Give --damping.")
+        return {("damping",): np.array(damping or DAMPING * mean)}
+
+    def for_solving() -> Arrays:
+        operator = operator_for(setup, weights, "ggn", f"Measuring G{title}")
+        size = operator.shape[0]
+        # Forming G takes a product for each weight, which many solutions would take anyway.
+        if size > min(_MOST_EXPLICIT, _USUAL_STEPS * solves):
+            return damped(
+                1.0 if damping else traces(operator, setup.options["seed"]).sum(1).mean() / size
+            )
+        matrix = np.zeros((size, size))
+        for number, row in enumerate(matrix):
+            row[number] = 1
+            row[:] = operator @ row
+        state = damped(np.trace(matrix) / size)
+        matrix[np.diag_indices(size)] += state["damping",]
+        try:
+            return state | {("factor",): scipy.linalg.cholesky(matrix.T, True, overwrite_a=True)}
+        except ValueError as error:
+            raise GradscopeError(
+                f"--damping {state['damping',]:.3g} is lost in G's rounding. Give a larger one."
+            ) from error
+
+    if method == "cg":
+        return passes.kept(for_solving)
+    fitted = ekfac.fit(passes, setup, weights, checkpoint, title)
+    return fitted | damped(ekfac.mean_eigenvalue(fitted))
+
+
+def describe(
+    writer: Writer, setup: Setup, inverses: list[Inverse], method: str, given: bool
+) -> None:
+    dampings = [inverse.damping for inverse in inverses]
+    source = "" if given else f", which is {DAMPING:g} times G's mean eigenvalue"
+    writer.note(f"The damping λ is {listing(f'{value:.3g}' for value in dampings)}{source}.")
+    record: dict[str, object] = {"method": method, "damping": dampings}
+    if text := stand_in(setup.engine):
+        writer.warn(text)
+    if method == "ekfac":
+        record |= (kinds := ekfac.approximations(inverses[0].state))
+        if kinds["one-sided"]:
+            writer.note(
+                "Diagonal along one side, as a table of ids or as longer than "
+                f"{ekfac.MOST_ENTRIES:,}: {listing(kinds['one-sided'], 4)}."
+            )
+        if kinds["diagonal"]:
+            writer.note(
+                f"With no factors, or too large, so diagonal: {listing(kinds['diagonal'], 4)}."
+            )
+        objective = setup.engine.objective
+        widths = [output.shape != (1,) for output in objective.signature().outputs if output.loss]
+        if has_gauss_newton(objective) and columns(objective) == 1 and any(widths):
+            writer.note(
+                f"With over {MOST_COLUMNS} outputs, G rests on one random draw for each row."
+            )
+    writer.record("inverse", record)
