@@ -92,6 +92,8 @@ def retrained(trainer, train, queries):
     (x, y), random = train, np.random.default_rng(1)
     halves = np.array([random.permutation(len(x)) < len(x) // 2 for _ in range(HALVES)])
     outputs = (trainer.train(x[h], y[h], 100 + n)(queries[0]) for n, h in enumerate(halves))
+    # In float32, a tenth of these losses would round to zero, and tie.
+    outputs = (tf.cast(z, tf.float64) for z in outputs)
     losses = [tf.nn.sparse_softmax_cross_entropy_with_logits(queries[1], z) for z in outputs]
     return halves, np.array(losses)
 

@@ -1,5 +1,6 @@
 """An engine for an opened model and its data."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 
@@ -101,7 +102,9 @@ def preprocessor_of(model: keras.Model) -> Preprocessor | None:
 def _for_step(opened: Opened, example: Example, settings: Settings) -> Engine:
     settings = replace(settings, of="step", training=True)
     try:
-        return Engine(opened.model, example, settings)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The structure of `inputs`")  # see the retry below
+            return Engine(opened.model, example, settings)
     except ModelFailed as error:
         if settings.labels:  # an autoencoder's step takes none, whatever the file holds
             with suppress(ModelFailed):

@@ -107,6 +107,23 @@ def root_column(run: Forward, objective: Objective, descent: Descent) -> Descent
     return _pulling(outputs, roots, descent)
 
 
+def balanced(run: Forward, objective: Objective, descent: Descent) -> Descent:
+    """The loss, with a gradient at a softmax's logits that sums to zero, as it does on paper.
+
+    For a confident row, p - 1 is rounded as coarsely as the other classes' p are large. That
+    spoils the direction of its tiny gradient, which the inverse of the curvature then magnifies.
+    """
+    found = _outputs(run, objective, descent.loss) if has_gauss_newton(objective) else []
+    if not (logits := [z for z, softmax in found if softmax and z.dtype == tf.float32]):
+        return descent
+    errors = map(_summed, tf.gradients(descent.loss, logits, stop_gradients=logits))
+    mends = [
+        tf.one_hot(tf.argmax(z, -1), z.shape[-1]) * tf.where(tf.abs(error) < 1e-5, -error, 0.0)
+        for z, error in zip(logits, errors, strict=True)
+    ]
+    return replace(descent, loss=descent.loss + _pulling(logits, mends, descent).loss)
+
+
 @contextmanager
 def twice_differentiable() -> Iterator[None]:
     try:

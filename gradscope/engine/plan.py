@@ -81,6 +81,8 @@ def _curved(
             return curvature.hessian_product(run, descent, direction)
         case "ggn":
             return curvature.gauss_newton_product(run, objective, descent, direction)
+        case "balanced":
+            return curvature.balanced(run, objective, descent)
         case "root":
             return curvature.root_column(run, objective, descent)
     return descent

@@ -10,7 +10,8 @@ from gradscope.engine.graphs import Shape
 
 Form = Literal["sum", "moments", "full", "compact", "inner", "kronecker", "norms"]
 # In place of the gradient: a matrix times the engine's direction, or a column of G's square root.
-Curvature = Literal["hessian", "ggn", "root"]
+# Or the gradient itself, balanced so that it can be divided by G.
+Curvature = Literal["hessian", "ggn", "root", "balanced"]
 
 
 @dataclass(frozen=True)

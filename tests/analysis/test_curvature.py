@@ -185,3 +185,13 @@ def test_ekfac_of_shared_weights_keeps_the_trace_and_tends_to_the_dot_product(na
     oracle.assert_close(ranked, found["scores"].diagonal(), 1e-3)
     heavy = gradscope.influence(model, (x, Y), query=(x, Y), method="ekfac", damping=1e6)["scores"]
     oracle.assert_close(1e6 * ROWS * heavy, gradients @ gradients.T, 1e-3)
+
+
+def test_a_confident_query_keeps_its_direction():
+    model = classifier(X, lambda L, x: x)
+    model.get_layer("head").bias.assign([19.0, 0, 1])
+    logits = X.astype(float) @ model.weights[0].numpy() + model.weights[1].numpy()
+    errors = tf.nn.softmax(logits).numpy() - np.eye(3)[Y]
+    options = {"method": "ekfac", "damping": 1.0, "weights": "head.bias"}
+    found = gradscope.influence(model, (X, Y), query=(X[:1], Y[:1]), **options)
+    oracle.assert_close(ROWS * found["scores"], errors[:1] @ errors.T, 1e-3)

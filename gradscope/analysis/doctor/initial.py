@@ -63,13 +63,13 @@ def check(
             )
             yield Finding("initialization", "warning", evidence.layers(names), message, _ADVICE)
     elif own[-1] < FAINT * other[-1]:
-        steps = trials().long
+        steps = 3 * trials().long  # many a model leaves its plateau late, and then learns well
         slow, quick = trials().run(steps), trials().run(steps, 1, mended)
         message = (
             f"The initial weights are too small. {seen} In {steps} trial steps the loss falls by "
             f"{max(slow.gain, 0):.2g}, and by {max(quick.gain, 0):.2g} with them scaled up."
         )
-        stalls = slow.gain < quick.gain / 2 or own[-1] < FAINT**2 * other[-1]
+        stalls = slow.gain < quick.gain / 2 or own[-1] < FAINT / 1000 * other[-1]
         yield Finding(
             "initialization",
             "warning" if stalls else "note",

@@ -12,7 +12,7 @@ from gradscope.analysis.doctor.trials import SHORT, Trial, Trials, Values
 from gradscope.errors import GradscopeError
 
 TINY_UPDATE, MOST_STEPS = 1e-5, 5000  # the steps that a tenth of the chance loss would take
-_DECADES = 8
+LARGE_UPDATE, _DECADES = 0.1, 8
 
 
 def judge(
@@ -30,7 +30,10 @@ def _too_high(
 ) -> Finding | None:
     # Where chance is unknown, the loss may be a converged one, which any step raises manyfold.
     scale = max(chance, first.start) if chance else 100 * abs(first.start)
-    if not (first.start + scale < first.peak or first.gain < -scale / 4):
+    thrashes = (
+        first.update > LARGE_UPDATE and first.gain < scale / 10 and first.start > LEARNT * scale
+    )
+    if not (first.start + scale < first.peak or first.gain < -scale / 4 or thrashes):
         return None
 
     def run(factor: float) -> Trial:

@@ -1,7 +1,7 @@
 """What `rank` and `influence` share: scores from weight gradients, and the best rows by them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -93,7 +93,8 @@ class Scoring(Job):
             self.engine.names, weights, setup.options["include_frozen"]
         )
         forms: list[Form] = [form, "norms"] if form == "kronecker" else [form] if form else []
-        self.program = setup.program(Request(chosen, frozenset(forms), project=project))
+        request = Request(chosen, frozenset(forms), None if method == "dot" else "balanced")
+        self.program = setup.program(replace(request, project=project))
         reasons = self.program.plan.remarks.no_gradient
         if len(reasons) == len(chosen):
             raise GradscopeError(

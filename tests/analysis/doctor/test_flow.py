@@ -8,6 +8,7 @@ from keras import layers
 
 from tests.analysis.doctor.support import (
     ROWS,
+    alarms,
     constant,
     data,
     dense,
@@ -52,7 +53,7 @@ def test_a_gradient_that_underflows_is_still_vanishing():
     )
     found = findings(model, data())
     assert found[0]["code"] == "vanishing" and found[0]["severity"] == "error"
-    assert {finding["severity"] for finding in found[1:]} <= {"note"}
+    assert [finding["code"] for finding in alarms(found[1:])] == ["initialization"]
 
 
 def test_exploding_layers():
