@@ -91,7 +91,13 @@ class Scope:
         self.missing: dict[str, str] = {}
         self.methods: dict[str, str] = {}
         self.slow: dict[str, str] = {}
-        self.clipped: tf.Tensor | None = None
+        self._shortened: tf.Tensor | None = None
+
+    @property
+    def clipped(self) -> tf.Tensor | None:
+        """The share of the examples whose gradients the last `aggregate(clip=)` shortened."""
+        cut = self._shortened
+        return None if cut is None else tf.reduce_mean(tf.cast(cut, tf.float32))
 
     @_public
     def aggregate(
@@ -106,7 +112,6 @@ class Scope:
         """One dense gradient for each weight, with the penalty's.
 
         `clip` first shortens each example's gradient to at most that norm over the chosen weights.
-        `clipped` is then the share of the examples that it shortened.
         """
         check_reduction(reduction, clip is not None)
         check_positive("clip", None if tf.is_tensor(clip) else clip)
@@ -118,8 +123,7 @@ class Scope:
                 self.missing |= engine.program(Request(weights), feed).plan.remarks.no_gradient
         else:
             results = self._for_weights(engine, clipping(feed, clip), "sum")
-            found, cut = results.sums, results.clip
-            self.clipped = None if cut is None else tf.reduce_mean(tf.cast(cut, tf.float32))
+            found, self._shortened = results.sums, results.clip
             if reduction == "mean":
                 rows = tf.cast(tf.size(feed.index), engine.network.dtype)
                 found = {name: total / rows for name, total in found.items()}

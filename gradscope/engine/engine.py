@@ -121,10 +121,7 @@ def _as_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def clipping(feed: Feed, clip: float | tf.Tensor | None) -> Feed:
     if clip is None:
         return feed
-    return replace(
-        feed,
-        clip=tf.fill(
-            tf.shape(feed.index),
-            tf.cast(tf.convert_to_tensor(clip, dtype_hint=tf.float64), tf.float64),
-        ),
-    )
+    if tf.executing_eagerly():
+        return replace(feed, clip=tf.constant(np.full(len(feed), clip, float)))
+    most = tf.cast(tf.convert_to_tensor(clip, dtype_hint=tf.float64), tf.float64)
+    return replace(feed, clip=tf.fill(tf.shape(feed.index), most))

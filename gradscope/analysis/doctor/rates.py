@@ -18,7 +18,7 @@ LARGE_UPDATE, _DECADES = 0.1, 8
 def judge(
     trials: Trials, loss: float, chance: float | None, fresh: Values | None
 ) -> Finding | None:
-    """With `fresh` weights, the model's own are past learning from, and are tried only first."""
+    """`fresh` weights are tried too, where training may have wrecked the model's own."""
     own = trials.run(SHORT)
     if finding := _too_high(trials, own, chance, None) or _too_low(trials, own, loss, chance):
         return finding

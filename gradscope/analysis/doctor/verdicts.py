@@ -14,6 +14,7 @@ from gradscope.analysis.doctor.trials import Trials
 from gradscope.analysis.training.stepping import own_random_state
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import batches_trained
+from gradscope.models.failures import explained
 from gradscope.models.optimizers import optimizers_of
 
 # Too high a rate can cause any other finding.
@@ -39,7 +40,11 @@ def verdicts(
     learnt = chance is not None and loss < LEARNT * chance
     wrecked = broken or (trained and chance is not None and not learnt)
     try:
-        with own_random_state(setup.options["seed"]), np.errstate(all="ignore"):
+        with (
+            own_random_state(setup.options["seed"]),
+            explained("a trial on a copy failed"),
+            np.errstate(all="ignore"),
+        ):
             found = (
                 []
                 if learnt or broken
