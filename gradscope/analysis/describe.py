@@ -54,7 +54,7 @@ def list_missing_weights(
             writer.missing((group, name), reasons[name], weight.shape)
 
 
-def put_weight(writer: Writer, engine: Engine, key: Key, values: Any, **attributes: Any) -> None:
+def put_weight(writer: Writer, engine: Engine, key: Key, values: Any, **attributes: object) -> None:
     values = np.asarray(values, engine.network.dtype.name)
     writer.put(key, values)
     writer.describe(

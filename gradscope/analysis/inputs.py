@@ -182,7 +182,7 @@ class Integrated(Moving):
     adds_up = True
 
     def __init__(
-        self, setup: Setup, method: str, steps: int | None = None, baseline: Any = None
+        self, setup: Setup, method: str, steps: int | None = None, baseline: object = None
     ) -> None:
         if len(layers := setup.engine.objective.layers) > 1:
             raise GradscopeError(

@@ -1,4 +1,4 @@
-from typing import Any, get_args
+from typing import get_args
 
 import click
 
@@ -24,7 +24,7 @@ from gradscope.options import Reduction
     type=ABOVE_ZERO,
     help="First shorten each example's gradient to a norm of at most C.",
 )
-def aggregate(**options: Any) -> None:
+def aggregate(**options: object) -> None:
     """One gradient for each weight, over all examples.
 
     The weight regularisers' gradient is included once. Writes <model>.aggregate.h5.

@@ -1,5 +1,3 @@
-from typing import Any
-
 import click
 
 from gradscope.cli.options import command
@@ -7,7 +5,7 @@ from gradscope.cli.running import run
 
 
 @command("doctor")
-def doctor(**options: Any) -> None:
+def doctor(**options: object) -> None:
     """Find out why a model does not train.
 
     Looks for NaNs, missing, zero, vanishing and exploding gradients, dead and saturated units, a

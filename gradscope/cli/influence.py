@@ -1,5 +1,3 @@
-from typing import Any
-
 import click
 
 from gradscope.cli.options import POSITIVE, command, damping, method, weights
@@ -36,7 +34,7 @@ from gradscope.cli.running import run
     type=POSITIVE,
     help="Compare random projections to K numbers: approximate, and faster for many queries.",
 )
-def influence(**options: Any) -> None:
+def influence(**options: object) -> None:
     """The training examples that most help and hurt each query.
 
     A score is positive where training on the example lowers the query's loss. With --method

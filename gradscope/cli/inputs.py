@@ -1,6 +1,6 @@
 import os
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import click
 
@@ -45,7 +45,7 @@ def _number_or_file(value: str) -> float | Path | str:
     type=click.FloatRange(min=0),
     help="SmoothGrad's noise, as a share of each example's range. Default: 0.15.",
 )
-def input_gradients(**options: Any) -> None:
+def input_gradients(**options: object) -> None:
     """Each example's gradient at the input, or an attribution.
 
     Token ids have no gradient, so the embedding's output stands in. Writes <model>.input.h5.

@@ -1,5 +1,3 @@
-from typing import Any
-
 import click
 
 from gradscope.cli.options import command
@@ -21,7 +19,7 @@ from gradscope.cli.running import run
     help="Also store Grad-CAM maps. The defaults become --of class:predicted and the last "
     "convolutional feature map.",
 )
-def intermediate(**options: Any) -> None:
+def intermediate(**options: object) -> None:
     """Each example's gradient at the layers' outputs.
 
     Writes <model>.intermediate.h5.

@@ -1,4 +1,4 @@
-from typing import Any, get_args
+from typing import get_args
 
 import click
 
@@ -20,7 +20,7 @@ from gradscope.options import Store
     type=POSITIVE,
     help="Add a random projection to K numbers an example, which keeps inner products.",
 )
-def per_example(**options: Any) -> None:
+def per_example(**options: object) -> None:
     """Each example's own gradient, for each weight.
 
     Row i is the gradient of example i's loss alone. Writes <model>.per-example.h5.

@@ -1,4 +1,4 @@
-from typing import Any, get_args
+from typing import get_args
 
 import click
 
@@ -22,7 +22,7 @@ from gradscope.options import Ranking
     metavar="GLOB",
     help="Saved models or weights files from training, in quotes. Implies --by self-influence.",
 )
-def rank(**options: Any) -> None:
+def rank(**options: object) -> None:
     """The examples with the largest gradients or losses.
 
     These are often mislabelled or unusual. Every example's score goes to <model>.rank.h5.

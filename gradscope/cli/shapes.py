@@ -1,12 +1,10 @@
-from typing import Any
-
 from gradscope.cli.options import command, weights
 from gradscope.cli.running import run
 
 
 @command("shapes", without=["resume", "workers", "ray"])
 @weights
-def shapes(**options: Any) -> None:
+def shapes(**options: object) -> None:
     """Explain the shape of each weight's gradient.
 
     Says which gradients are dense, IndexedSlices or None and why, and how large a per-example

@@ -1,4 +1,4 @@
-from typing import Any, get_args
+from typing import get_args
 
 import click
 
@@ -33,7 +33,7 @@ from gradscope.options import Reduction
     type=click.Choice(get_args(Reduction)),
     help="As in aggregate. Default: mean.",
 )
-def track(**options: Any) -> None:
+def track(**options: object) -> None:
     """Gradients over training steps, or over checkpoints.
 
     Shows how each weight's gradient norm changes. MODEL is never changed. Writes <model>.track.h5.

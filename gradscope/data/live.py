@@ -102,7 +102,7 @@ def to_selection(x: Any, y: Any = None, sample_weight: Any = None) -> Selection:
 class Arranged(Contents):
     """x alone, or a tuple of up to x, y and sample_weight."""
 
-    def __init__(self, data: Any, options: DataOptions, resources: ExitStack) -> None:
+    def __init__(self, data: object, options: DataOptions, resources: ExitStack) -> None:
         super().__init__("the data", options, resources)
         parts = data if isinstance(data, tuple) else (data,)
         if not 1 <= len(parts) <= len(ROLES):
@@ -157,7 +157,7 @@ class Keyed(Contents):
         return super().select(inputs, outputs, log)
 
 
-def open_live(data: Any, options: DataOptions, resources: ExitStack) -> Contents:
+def open_live(data: object, options: DataOptions, resources: ExitStack) -> Contents:
     if isinstance(data, Mapping) and is_several(data.get("x")) and set(data) <= set(ROLES):
         data = tuple(data.get(role) for role in ROLES)
     if isinstance(data, Mapping):

@@ -135,7 +135,7 @@ def _row_names(names: Field, x: Field, flag: str = "--id") -> Array:
     return Names(names.array)
 
 
-def open_source(data: Any, options: DataOptions) -> Source:
+def open_source(data: object, options: DataOptions) -> Source:
     """Open a path, or wrap live data."""
     check_options(options)
     with ExitStack() as on_failure, reading("the data"):

@@ -13,7 +13,7 @@ class Html(str):
     """Markup that is safe to place in a page."""
 
 
-def tag(name: str, /, *children: Any, **attributes: Any) -> Html:
+def tag(name: str, /, *children: Any, **attributes: object) -> Html:
     """An element; "p.note" has the class note. Children may be nested, and None is left out."""
     name, *classes = name.split(".")
     attributes["class"] = " ".join(filter(None, classes)) or None

@@ -2,9 +2,12 @@
 
 import importlib
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
+
+if TYPE_CHECKING:
+    import keras
 
 
 def is_keras2(thing: Any) -> bool:
@@ -16,25 +19,25 @@ def keras_of(thing: Any) -> Any:
     return importlib.import_module("tf_keras" if is_keras2(thing) else "keras")
 
 
-def tree_of(model: Any) -> Any:
+def tree_of(model: "keras.Model") -> Any:
     """The module that flattens this model's inputs and outputs in the model's own order."""
     return tf.nest if is_keras2(model) else keras_of(model).tree
 
 
-def is_a(layer: Any, *class_names: str) -> bool:
+def is_a(layer: "keras.Layer", *class_names: str) -> bool:
     """Whether the layer is one of these Keras layers, or a subclass of one."""
     layers = keras_of(layer).layers
     return any(isinstance(layer, getattr(layers, name, ())) for name in class_names)
 
 
-def is_encoder(layer: Any) -> bool:
+def is_encoder(layer: "keras.Layer") -> bool:
     """Whether it turns categories into one-hot rows, counts or the like."""
     kinds = "CategoryEncoding Discretization HashedCrossing Hashing IntegerLookup StringLookup"
     mode = getattr(layer, "output_mode", None) or getattr(layer, "_output_mode", "int")
     return mode != "int" and is_a(layer, "TextVectorization", *kinds.split())
 
 
-def plain_type(layer: Any) -> str | None:
+def plain_type(layer: "keras.Layer") -> str | None:
     """The class name of a built-in layer that computes just what its class says."""
     name = type(layer).__name__
     altered = (
@@ -46,7 +49,7 @@ def plain_type(layer: Any) -> str | None:
     return None if altered else name
 
 
-def is_graph_model(layer: Any) -> bool:
+def is_graph_model(layer: "keras.Layer") -> bool:
     """Whether this is a Functional or Sequential model, whose layers go by their own names."""
     return (
         isinstance(layer, keras_of(layer).Sequential)
@@ -55,7 +58,7 @@ def is_graph_model(layer: Any) -> bool:
     )
 
 
-def children(layer: Any) -> list[Any]:
+def children(layer: "keras.Layer") -> list[Any]:
     """The layers directly inside this one."""
     found = list(layer.layers) if is_graph_model(layer) else []
     found += layer._flatten_layers(include_self=False, recursive=False)
@@ -63,31 +66,31 @@ def children(layer: Any) -> list[Any]:
     return [child for child in {id(c): c for c in found}.values() if child is not twin]
 
 
-def own_weights(layer: Any) -> list[Any]:
+def own_weights(layer: "keras.Layer") -> list[Any]:
     """The weights that this layer holds itself, rather than through a child."""
     inner = {id(weight) for child in children(layer) for weight in child.weights}
     attributes = {id(value) for value in vars(layer).values()}
     return [w for w in layer.weights if id(w) not in inner or id(w) in attributes]
 
 
-def has_regularizers(layers: list[Any]) -> bool:
+def has_regularizers(layers: "list[keras.Layer]") -> bool:
     """Whether any weight is penalised. `layers` starts with the model."""
     if is_keras2(layers[0]):
         return any(layer._callable_losses for layer in layers)
     return any(weight.regularizer is not None for weight in layers[0].trainable_weights)
 
 
-def tf_variable(weight: Any) -> tf.Variable:
+def tf_variable(weight: "keras.Variable") -> tf.Variable:
     variable = weight if isinstance(weight, tf.Variable) else weight._value
     return getattr(variable, "_primary", variable)  # one copy, under a distribution strategy
 
 
-def steps_per_execution(model: Any) -> int:
+def steps_per_execution(model: "keras.Model") -> int:
     steps = getattr(model, "steps_per_execution", None) or 1
     return int(steps) if isinstance(steps, int | tf.Variable) else 1
 
 
-def batches_trained(optimizer: Any) -> int:
+def batches_trained(optimizer: "keras.Optimizer") -> int:
     """With gradient accumulation, `iterations` counts only the updates."""
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     count = getattr(optimizer, "_iterations", None)
@@ -98,18 +101,18 @@ def is_float(value: object) -> bool:
     return isinstance(value, tf.Tensor) and value.dtype.is_floating
 
 
-def mask_of(tensor: Any) -> Any:
+def mask_of(tensor: tf.Tensor) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
-def logits_of(tensor: Any) -> Any:
+def logits_of(tensor: tf.Tensor) -> Any:
     """The tensor from which Keras takes cross-entropy, if this is a softmax or sigmoid output."""
     if bare_activation(tensor):
         return tensor.op.inputs[0]
     return getattr(tensor, "_keras_logits", None)
 
 
-def bare_activation(tensor: Any) -> str | None:
+def bare_activation(tensor: tf.Tensor) -> str | None:
     """Keras knows the result of tf.nn.softmax or tf.sigmoid only by its operation's type."""
     if not tf.is_symbolic_tensor(tensor) or hasattr(tensor, "_keras_logits"):
         return None
@@ -130,7 +133,7 @@ class Keras2Callback:
     _implements_predict_batch_hooks = _implements_test_batch_hooks
 
 
-def annotated(tensor: Any, mask: Any, logits: Any) -> Any:
+def annotated(tensor: tf.Tensor, mask: Any, logits: Any) -> Any:
     """Attach what Keras passes along on tensors, and every TensorFlow operation drops."""
     if mask is not None:
         tensor._keras_mask = mask

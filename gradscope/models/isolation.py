@@ -5,12 +5,15 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import tensorflow as tf
 
 from gradscope.models import dialect
 from gradscope.models.shadow import Shadows
+
+if TYPE_CHECKING:
+    import keras
 
 
 class Listener(Protocol):
@@ -19,7 +22,7 @@ class Listener(Protocol):
     def term(self, value: Any) -> Any:
         """A value given to `add_loss`, by a layer or by its activity regulariser."""
 
-    def activity(self, regularizer: Callable[[Any], Any], output: Any) -> Any:
+    def activity(self, regularizer: Callable[[Any], Any], output: tf.Tensor) -> Any:
         """Apply an activity regulariser."""
 
     def penalty(self, compute: Callable[[], Any]) -> Any:
@@ -30,7 +33,7 @@ class Listener(Protocol):
 
 
 def isolate(
-    shadows: Shadows, layers: list[Any], listener: Listener, moving_statistics: bool
+    shadows: Shadows, layers: "list[keras.Layer]", listener: Listener, moving_statistics: bool
 ) -> None:
     """Prepare `layers`, the model first, until `shadows` closes."""
     keras2 = dialect.is_keras2(layers[0])
@@ -67,7 +70,7 @@ def loop_counters(outermost: tf.Graph) -> list[tf.Tensor]:
     return counters
 
 
-def is_stateful(layer: Any) -> bool:
+def is_stateful(layer: "keras.Layer") -> bool:
     return dialect.is_a(layer, "RNN", "Bidirectional") and bool(layer.stateful)
 
 
@@ -95,7 +98,7 @@ def _isolate_keras3_globals(shadows: Shadows, listener: Listener) -> None:
     global_state.set_global_attribute(name, SimpleNamespace(next=partial(_keras3_seed, listener)))
 
 
-def _isolate_keras3(shadows: Shadows, layer: Any, listener: Listener) -> None:
+def _isolate_keras3(shadows: Shadows, layer: "keras.Layer", listener: Listener) -> None:
     def penalties() -> list[Any]:
         weights = [w for w in layer.trainable_weights if w.regularizer is not None]
         return [listener.penalty(partial(w.regularizer, w)) for w in weights]
@@ -117,7 +120,7 @@ def _keras3_seed(listener: Listener, ordered: bool = True) -> Any:
     return listener.seed()
 
 
-def _isolate_keras2(shadows: Shadows, layer: Any, listener: Listener) -> None:
+def _isolate_keras2(shadows: Shadows, layer: "keras.Layer", listener: Listener) -> None:
     shadows.set(
         layer,
         _thread_local=threading.local(),
@@ -136,14 +139,14 @@ def _isolate_keras2(shadows: Shadows, layer: Any, listener: Listener) -> None:
         )
 
 
-def _add_loss(add_loss: Callable[..., None], listener: Listener, losses: Any, **_: Any) -> None:
+def _add_loss(add_loss: Callable[..., None], listener: Listener, losses: Any, **_: object) -> None:
     values = [loss() if callable(loss) else loss for loss in tf.nest.flatten(losses)]
     add_loss([listener.term(value) for value in values if value is not None])
 
 
-def _in_inference(call: Callable[..., Any], inputs: Any, *_: Any, **kwargs: Any) -> Any:
+def _in_inference(call: Callable[..., Any], inputs: Any, *_: object, **kwargs: object) -> Any:
     return call(inputs, **{**kwargs, "training": False})
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
+def _ignore(*args: object, **kwargs: object) -> None:
     return None

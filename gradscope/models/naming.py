@@ -4,11 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from gradscope.models import dialect
+
+if TYPE_CHECKING:
+    import keras
 
 _STATISTICS = {"mean", "variance", "count", "total", "vector_u"}
 
@@ -39,7 +42,7 @@ class Weight:
 class Names:
     """A model's layers and weights by name, in model order."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "keras.Model") -> None:
         self.layers: dict[str, Any] = {}
         # Also holds the model, and the recurrent cells, which share their layer's name.
         self.everything: list[Any] = [model]
@@ -91,7 +94,7 @@ class Names:
             self._visit(child, name, rebuilt or not by_name)
 
 
-def _attributes(layer: Any) -> Iterator[tuple[int, str]]:
+def _attributes(layer: "keras.Layer") -> Iterator[tuple[int, str]]:
     """The attribute path of each object that the layer holds, public attributes first."""
     for key, value in sorted(vars(layer).items(), key=lambda item: item[0].startswith("_")):
         if key not in _BOOKKEEPING:
@@ -117,7 +120,7 @@ def _contents(value: Any, path: str, depth: int) -> Iterator[tuple[int, str]]:
             yield from _contents(item, f"{path}.{key}", depth - 1)
 
 
-def _renumbered(layer: Any, counts: Counter[str]) -> str:
+def _renumbered(layer: "keras.Layer", counts: Counter[str]) -> str:
     """Count a generated name such as dense_7 from the start of its own container."""
     stem = re.sub(r"_\d+$", "", layer.name)
     if stem.replace("_", "") != type(layer).__name__.replace("_", "").lower():

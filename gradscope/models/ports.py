@@ -1,15 +1,18 @@
 """A model's inputs and outputs as flat, named lists."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from gradscope.models import dialect
 from gradscope.spec import Input
 
+if TYPE_CHECKING:
+    import keras
 
-def declared_inputs(model: Any) -> tuple[Input, ...] | None:
+
+def declared_inputs(model: "keras.Model") -> tuple[Input, ...] | None:
     """The inputs that the model declares. A subclassed model declares none."""
     structure = _input_structure(model)
     if structure is None:
@@ -25,7 +28,7 @@ def declared_inputs(model: Any) -> tuple[Input, ...] | None:
     )
 
 
-def built_inputs(model: Any) -> tuple[Input, ...] | None:
+def built_inputs(model: "keras.Model") -> tuple[Input, ...] | None:
     """The one input shape that Keras noted when it built a subclassed model."""
     shapes = list((getattr(model, "_build_shapes_dict", None) or {}).values())
     if len(shapes) != 1 or not all(size is None or isinstance(size, int) for size in shapes[0]):
@@ -33,7 +36,7 @@ def built_inputs(model: Any) -> tuple[Input, ...] | None:
     return (Input("input", tuple(shapes[0][1:]), "float32"),)
 
 
-def flatten_example(example: Any) -> dict[str, Any]:
+def flatten_example(example: object) -> dict[str, Any]:
     """Name the arrays given to a model that declares no inputs."""
     if isinstance(example, Mapping):
         return {key: example[key] for key in sorted(example)}
@@ -43,7 +46,7 @@ def flatten_example(example: Any) -> dict[str, Any]:
     return {f"input_{position}": array for position, array in enumerate(arrays)}
 
 
-def pack_inputs(model: Any, example: Any, flat: Sequence[Any]) -> Any:
+def pack_inputs(model: "keras.Model", example: object, flat: Sequence[Any]) -> Any:
     """Arrange flat inputs as the model declares them, or else as the example has them."""
     structure = _input_structure(model)
     if structure is not None:
@@ -53,24 +56,24 @@ def pack_inputs(model: Any, example: Any, flat: Sequence[Any]) -> Any:
     return list(flat) if len(flat) > 1 else flat[0]
 
 
-def takes_composites(model: Any) -> bool:
+def takes_composites(model: "keras.Model") -> bool:
     return any(_composers(model))
 
 
-def as_composites(model: Any, flat: Sequence[tf.Tensor]) -> list[object]:
+def as_composites(model: "keras.Model", flat: Sequence[tf.Tensor]) -> list[object]:
     """Dense inputs as the sparse or ragged tensors that the model declares."""
     pairs = zip(_composers(model), flat, strict=True)
     return [make(x) if make and isinstance(x, tf.Tensor) else x for make, x in pairs]
 
 
-def _composers(model: Any) -> Iterator[Callable[[tf.Tensor], object] | None]:
+def _composers(model: "keras.Model") -> Iterator[Callable[[tf.Tensor], object] | None]:
     for port in dialect.tree_of(model).flatten(_input_structure(model)):
         kinds = {"sparse": tf.sparse.from_dense, "ragged": tf.RaggedTensor.from_tensor}
         name = type(port).__name__.lower()  # Keras 2 has a class for each
         yield next((f for kind, f in kinds.items() if getattr(port, kind, 0) or kind in name), None)
 
 
-def output_names(model: Any, outputs: Any) -> list[str]:
+def output_names(model: "keras.Model", outputs: object) -> list[str]:
     count = len(dialect.tree_of(model).flatten(outputs))
     names = _keys(model, outputs) or list(getattr(model, "output_names", None) or [])
     if len(set(names)) == count:
@@ -78,18 +81,18 @@ def output_names(model: Any, outputs: Any) -> list[str]:
     return ["output"] if count == 1 else [f"output_{position}" for position in range(count)]
 
 
-def first_output_name(model: Any) -> str:
+def first_output_name(model: "keras.Model") -> str:
     """As far as it is known before the model is called."""
     return str(next(iter(getattr(model, "output_names", None) or ()), "output"))
 
 
-def _input_structure(model: Any) -> Any:
+def _input_structure(model: "keras.Model") -> Any:
     if dialect.is_keras2(model):
         return getattr(model, "_nested_inputs", None)
     return getattr(getattr(model, "_functional", None) or model, "_inputs_struct", None)
 
 
-def _keys(model: Any, structure: Any) -> list[str]:
+def _keys(model: "keras.Model", structure: Any) -> list[str]:
     """The keys of a flat dict, in the order in which the model flattens it."""
     tree = dialect.tree_of(model)
     if not isinstance(structure, Mapping) or any(map(tree.is_nested, structure.values())):

@@ -3,17 +3,20 @@
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from gradscope.models import dialect
 
+if TYPE_CHECKING:
+    import keras
+
 
 class Shadows(ExitStack):
     """Restores every attribute on exit, so the model ends as it began."""
 
-    def set(self, owner: Any, **attributes: Any) -> None:
+    def set(self, owner: Any, **attributes: object) -> None:
         # Straight into the instance's dict: Keras's __setattr__ would track the values.
         own = vars(owner)
         for name, value in attributes.items():
@@ -29,14 +32,14 @@ class Shadows(ExitStack):
             self.callback(setattr, kind, name, vars(kind)[name])
             setattr(kind, name, value)
 
-    def wrap_call(self, layer: Any, wrapper: Callable[..., Any]) -> None:
+    def wrap_call(self, layer: "keras.Layer", wrapper: Callable[..., Any]) -> None:
         """Run `wrapper(call, *args, **kwargs)` in place of the layer's `call`."""
         method = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
         original = getattr(layer, method)
         inner = original if method in vars(layer) else as_in_fit(layer, original)
 
         @tf.autograph.experimental.do_not_convert
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             return wrapper(inner, *args, **kwargs)
 
         # Wrapping layers read the signature to decide whether to pass a mask.
@@ -44,7 +47,7 @@ class Shadows(ExitStack):
         self.set(layer, **{method: call})
 
 
-def as_in_fit(layer: Any, call: Any) -> Any:
+def as_in_fit(layer: "keras.Layer", call: Any) -> Any:
     """Open a method that is a tf.function, whose cached graph would hide the layers inside."""
     decorated = hasattr(call, "python_function")
     if decorated:

@@ -23,7 +23,7 @@ _WARNED = "warned"  # in a checkpoint: the topics of the warnings so far, which 
 
 
 def run(
-    kind: type[Job], model: Any, data: Any, arguments: dict[str, Any], given: Options
+    kind: type[Job], model: Any, data: object, arguments: dict[str, Any], given: Options
 ) -> Result:
     """Carry out a command: `kind(setup, **arguments)` over every batch."""
     options = parse(given)

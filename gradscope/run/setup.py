@@ -40,7 +40,7 @@ class Setup:
     def __init__(
         self,
         model: Any,
-        data: Any,
+        data: object,
         options: Options,
         *,
         made_up: bool = False,

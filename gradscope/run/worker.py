@@ -21,7 +21,7 @@ class Assignment:
 
     kind: "type[Job]"
     model: Any
-    data: Any
+    data: object
     arguments: dict[str, Any]
     options: "Options"
     folder: str  # where relative paths start

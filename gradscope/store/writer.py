@@ -107,7 +107,7 @@ class Writer:
             self._whole[key] = storable(array)
             self._order[key] = None
 
-    def describe(self, key: Key, /, **attrs: Any) -> None:
+    def describe(self, key: Key, /, **attrs: object) -> None:
         """Set attributes of a dataset or group, before or after it exists. None sets nothing."""
         given = plain({name: value for name, value in attrs.items() if value is not None})
         with self._mutex:

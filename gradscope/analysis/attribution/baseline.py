@@ -19,7 +19,7 @@ from gradscope.run.setup import Setup
 _JUDGED_ROWS, _LEAST_ROWS = 512, 8
 
 
-def starting_points(setup: Setup, baseline: Any, trial: Mover) -> Points:
+def starting_points(setup: Setup, baseline: object, trial: Mover) -> Points:
     """One row for each point of the trial's. An input with no baseline starts from zeros."""
     engine, first, like = setup.engine, setup.first(), trial.points
     sites = {
@@ -92,7 +92,7 @@ def _is_plain(setup: Setup, port: Input) -> bool:
     return not setup.engine.structure.stand_ins(port.name)
 
 
-def _read(baseline: Any) -> Any:
+def _read(baseline: object) -> Any:
     if not isinstance(baseline, str | os.PathLike):
         return baseline
     try:
@@ -108,7 +108,7 @@ def _read(baseline: Any) -> Any:
         ) from error
 
 
-def _by_input(baseline: Any, names: list[str]) -> dict[str, Any]:
+def _by_input(baseline: object, names: list[str]) -> dict[str, Any]:
     if not isinstance(baseline, Mapping):
         return {} if baseline is None else dict.fromkeys(names, baseline)
     if len(baseline) == len(names) == 1:

@@ -1,7 +1,7 @@
 """Grad-CAM (Selvaraju et al., 2017), and the layer at which it is usually taken."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +10,10 @@ from gradscope.engine.structure import Structure
 from gradscope.errors import GradscopeError
 from gradscope.models.dialect import is_float
 from gradscope.models.naming import Names
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
 
 
 def class_map(activation: np.ndarray, gradient: np.ndarray, first: bool) -> np.ndarray:
@@ -59,15 +63,15 @@ def last_feature_map(structure: Structure) -> str:
     )
 
 
-def _is_convolution(layer: Any) -> bool:
+def _is_convolution(layer: "keras.Layer") -> bool:
     return all(hasattr(layer, name) for name in ("kernel_size", "strides", "data_format"))
 
 
-def _is_first(layer: Any) -> bool:
+def _is_first(layer: "keras.Layer") -> bool:
     return bool(layer.data_format == "channels_first")
 
 
-def _positions(layer: Any, output: Any) -> int:
+def _positions(layer: "keras.Layer", output: "tf.Tensor") -> int:
     """A squeeze-and-excite block or a convolutional head has only one."""
     shape = tuple(output.shape)
     return math.prod(size or 2 for size in (shape[2:] if _is_first(layer) else shape[1:-1]))

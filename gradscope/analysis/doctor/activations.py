@@ -109,7 +109,7 @@ class Activations:
                     sites["site", name, str(number)] = tensor
         return sites
 
-    def _flat(self, run: Forward, op: Any, final: bool) -> Any:
+    def _flat(self, run: Forward, op: tf.Operation, final: bool) -> Any:
         """Which values are saturated. At an output, only those at the wrong end are a fault."""
         flat = tf.abs(op.inputs[0]) > _FLAT_FROM[op.type]
         if not final:
@@ -122,7 +122,7 @@ class Activations:
         return None
 
 
-def _is_gate(anatomy: Anatomy, op: Any) -> bool:
+def _is_gate(anatomy: Anatomy, op: tf.Operation) -> bool:
     """Whether this is an activation, rather than a part of one such as PReLU, swish or GELU."""
     if op.type not in RELUS + SQUASHES or (op.inputs[0].shape.rank or 0) < 2:
         return False
@@ -135,7 +135,7 @@ def _is_gate(anatomy: Anatomy, op: Any) -> bool:
     )
 
 
-def _units(anatomy: Anatomy, op: Any) -> Any:
+def _units(anatomy: Anatomy, op: tf.Operation) -> Any:
     """A gate's input as (everything else, units)."""
     x = op.inputs[0]
     layers = anatomy.run.network.names.layers.values()
@@ -151,7 +151,7 @@ def _extent(values: Any, axis: int | None) -> Any:
     return tf.stack([low, tf.reduce_max(tf.where(unknown, -np.inf, values), axis)])
 
 
-def _norm(gradient: Any) -> Any:
+def _norm(gradient: tf.Tensor) -> Any:
     """In float64, where squares do not underflow."""
     return tf.sqrt(tf.reduce_sum(tf.square(tf.cast(tf.convert_to_tensor(gradient), tf.float64))))
 

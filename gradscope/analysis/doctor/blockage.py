@@ -96,7 +96,7 @@ def find_blockage(case: Case, weights: Iterable[str]) -> Blockage:
     return Blockage("flat", f"the operation {op.type} in {place}")
 
 
-def _zero_source(case: Case, tensor: Any) -> Blockage:
+def _zero_source(case: Case, tensor: tf.Tensor) -> Blockage:
     """Follow a tensor of zeros back to where they come from."""
     while tensor.dtype != tf.bool and not _is_masked(case, tensor.op):
         zeros = _zeros(case, tensor.op.inputs)
@@ -124,7 +124,7 @@ def _zeros(case: Case, tensors: Iterable[Any]) -> list[Any]:
     return [tensor for tensor in tensors if case.value(tensor) == 0]
 
 
-def _is_masked(case: Case, op: Any) -> bool:
+def _is_masked(case: Case, op: tf.Operation) -> bool:
     """Whether the operation's layer was given a mask that keeps nothing."""
     calls = case.anatomy.run.calls.get(case.anatomy.layer(op) or "", [])
     return any(case.value(call.kwargs.get("mask")) == 0 for call in calls)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from gradscope.analysis.doctor.anatomy import Anatomy, maker
 from gradscope.analysis.doctor.evidence import Evidence
@@ -10,6 +10,9 @@ from gradscope.analysis.doctor.finding import Finding, Severity
 from gradscope.analysis.doctor.tallies import Extent
 from gradscope.data import Output
 from gradscope.models.dialect import logits_of
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _PROBABILITIES = ("Softmax", "Sigmoid")
 _ROUNDING = 1e-3
@@ -40,7 +43,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 )
 
 
-def _structure(anatomy: Anatomy, spec: Output, op: Any) -> tuple[Severity, str, str] | None:
+def _structure(
+    anatomy: Anatomy, spec: Output, op: "tf.Operation"
+) -> tuple[Severity, str, str] | None:
     two_classes = "For two classes, use one sigmoid unit with binary_crossentropy."
     if op.type == "Softmax" and op.outputs[0].shape[-1] == 1:
         return "error", "A softmax over one unit always gives 1, whatever the input.", two_classes
@@ -54,7 +59,7 @@ def _structure(anatomy: Anatomy, spec: Output, op: Any) -> tuple[Severity, str, 
     return None
 
 
-def _pairing(spec: Output, op: Any, values: Extent) -> tuple[Severity, str, str] | None:
+def _pairing(spec: Output, op: "tf.Operation", values: Extent) -> tuple[Severity, str, str] | None:
     function = op.type.lower()
     if spec.from_logits and op.type in _PROBABILITIES:
         message = f"The loss has from_logits=True, but the output has been through a {function}"

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.doctor.operations import Case
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _ROOT = "a square root", "Keep its argument above zero, as in sqrt(maximum(x, 0) + 1e-12)."
 _LOG = "a logarithm", "Keep its argument above zero, as in log(maximum(x, 1e-7))."
@@ -112,7 +115,7 @@ def _start(evidence: Evidence, case: Case) -> _Start:
     return _Start(place, message, advice)
 
 
-def _forward(case: Case, op: Any) -> _Start:
+def _forward(case: Case, op: "tf.Operation") -> _Start:
     if weight := case.weight_read_by(op):
         return _Start(
             weight, f"It starts in the weights: {weight} holds NaN or infinity.", _RESTORE
@@ -126,7 +129,7 @@ def _forward(case: Case, op: Any) -> _Start:
     return _Start(place, message, advice)
 
 
-def _described(case: Case, op: Any) -> tuple[str, str]:
+def _described(case: Case, op: "tf.Operation") -> tuple[str, str]:
     if op.type in _OPERATIONS:
         return _OPERATIONS[op.type]
     if "ctc" in op.name.lower():

@@ -69,20 +69,20 @@ class Case:
         self.anatomy, self.loss = operations.anatomy, operations.loss
         self.signature = operations.signature
 
-    def value(self, tensor: Any) -> float | None:
+    def value(self, tensor: tf.Tensor) -> float | None:
         return self._values.get(id(tensor))
 
-    def is_bad(self, tensor: Any) -> bool:
+    def is_bad(self, tensor: tf.Tensor) -> bool:
         return not np.isfinite(self.value(tensor) or 0)
 
-    def weight_read_by(self, op: Any) -> str | None:
+    def weight_read_by(self, op: tf.Operation) -> str | None:
         if op.type not in ("ReadVariableOp", "ResourceGather"):
             return None
         return next(
             (n for n, handle in self._operations.handles.items() if handle is op.inputs[0]), None
         )
 
-    def first_bad(self, tensor: Any) -> Any:
+    def first_bad(self, tensor: tf.Tensor) -> Any:
         """The earliest operation in the unbroken chain of non-finite values that ends here."""
         chain = _spread([tensor], lambda t: t.op.inputs, lambda t: self.is_bad(t) or _is_list(t))
         return min((t.op for t in chain if self.is_bad(t)), key=self._operations.order.__getitem__)
@@ -94,10 +94,10 @@ class Case:
         """
         order = self._operations.order
 
-        def is_ill(tensor: Any) -> bool:
+        def is_ill(tensor: tf.Tensor) -> bool:
             return id(tensor) in self._gradients and ill(self._gradients[id(tensor)])
 
-        def results(tensor: Any) -> list[Any]:
+        def results(tensor: tf.Tensor) -> list[Any]:
             return [t for op in tensor.consumers() if op in order for t in op.outputs]
 
         starts = filter(is_ill, (self._operations.handles[name] for name in weights))
@@ -123,12 +123,12 @@ def _spread(
     return found
 
 
-def _is_list(tensor: Any) -> bool:
+def _is_list(tensor: tf.Tensor) -> bool:
     """The sequences that enter and leave a recurrent layer's loop cannot be measured."""
     return bool(tensor.dtype == tf.variant)
 
 
-def _peak(tensor: Any) -> Any:
+def _peak(tensor: tf.Tensor) -> Any:
     values = tensor.values if isinstance(tensor, tf.IndexedSlices) else tensor
     values = values if values.dtype.is_floating else tf.cast(values, tf.float32)
     return tf.cast(tf.reduce_max(tf.abs(values)), tf.float64)

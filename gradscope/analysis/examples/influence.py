@@ -106,7 +106,7 @@ class Influence(Scoring):
     def __init__(
         self,
         setup: Setup,
-        query: Any,
+        query: object,
         top: int,
         weights: Patterns,
         checkpoints: list[str] | None,

@@ -12,7 +12,7 @@ from gradscope.run.options import data_options, parse
 from gradscope.run.setup import Setup
 
 
-def open_queries(setup: Setup, query: Any, choice: dict[str, Any]) -> Data:
+def open_queries(setup: Setup, query: object, choice: dict[str, Any]) -> Data:
     """`choice` holds the query's own x, y, split, slice and rows."""
     try:
         # A few queries may not name all the classes, so they take the training data's.
@@ -57,7 +57,7 @@ def for_query(message: str) -> str:
     return message
 
 
-def _options(setup: Setup, query: Any, choice: dict[str, Any]) -> DataOptions:
+def _options(setup: Setup, query: object, choice: dict[str, Any]) -> DataOptions:
     """--scale and --encoding carry over, and names that can only mean the query's arrays."""
     training = data_options(setup.options)
     own = data_options(parse({**choice, "scale": training.scale, "encoding": training.encoding}))
@@ -80,7 +80,7 @@ def _options(setup: Setup, query: Any, choice: dict[str, Any]) -> DataOptions:
     return replace(own, x=own.x or training.x, y=own.y or tuple(keys))
 
 
-def _same(query: Any, data: Any) -> bool:
+def _same(query: object, data: object) -> bool:
     if isinstance(query, str | os.PathLike) and isinstance(data, str | os.PathLike):
         return os.path.realpath(query) == os.path.realpath(data)
     return query is data

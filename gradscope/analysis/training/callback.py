@@ -73,13 +73,13 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         self._first_batch: int | None = None
         self._begin_history()
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         if self._probe and self._probe.setup.opened.model is not self.model:
             self._step = 0
             self._begin_history()
         self._ready = False
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._epoch, self._counted = epoch, batches_trained(self.model.optimizer)
         # A model from a checkpoint goes on from its optimiser's count. BackupAndRestore has set
         # that by now, wherever it stands among the callbacks.
@@ -89,11 +89,11 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         if not self._ready and (self.model.built or is_whole(self.model)) and self.model.weights:
             self._start(epoch)
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: dict[str, float] | None = None) -> None:
         if self._first_batch is None:  # a restored epoch may begin in its middle
             self._first_batch = batch
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         before = self._step
         self._advance(
             min(batch + 1, self.params.get("steps") or batch + 1) - (self._first_batch or 0)
@@ -103,7 +103,7 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         elif self._every != "epoch" and self._step // self._every > before // self._every:
             self._record(self._epoch + 1)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._advance(self._step - self._epoch_start)
         if self._every == "epoch" and self._ready:
             self._record(epoch + 1)
@@ -115,7 +115,7 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
             done = counted if counted and abs(counted - done) < stride else done
         self._step = self._epoch_start + done
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         self._logbook.close_events()
 
     def _begin_history(self) -> None:

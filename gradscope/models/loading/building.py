@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from gradscope.models.loading.problems import explained
 from gradscope.models.loading.user_code import Code
 from gradscope.models.runtime import import_tensorflow
 
+if TYPE_CHECKING:
+    import keras
+
 
 def needs_data() -> GradscopeError:
     return GradscopeError(
@@ -21,22 +25,24 @@ def needs_data() -> GradscopeError:
     )
 
 
-def has_graph(model: Any) -> bool:
+def has_graph(model: "keras.Model") -> bool:
     """Whether a model was built from symbolic inputs, and so has all its weights."""
     return bool(model.built and getattr(model, "inputs", None))
 
 
-def is_whole(model: Any) -> bool:
+def is_whole(model: "keras.Model") -> bool:
     """Whether a model that cannot be called, having only a `train_step`, has all its weights."""
     parts = model._flatten_layers(include_self=False, recursive=False)
     return not _has_call(model) and all(part.built for part in parts)
 
 
-def _has_call(model: Any) -> bool:
+def _has_call(model: "keras.Model") -> bool:
     return type(model).call is not library_of(model).Model.call
 
 
-def build(create: Callable[[], Any], example: Any, library: Any, code: Code | None) -> Any:
+def build(
+    create: Callable[[], Any], example: object, library: ModuleType, code: Code | None
+) -> Any:
     """Create a model and call it. Integers go in as they are and, failing that, as floats."""
     tf = import_tensorflow()
     running = code.running if code else explained
@@ -70,7 +76,7 @@ def build(create: Callable[[], Any], example: Any, library: Any, code: Code | No
         raise
 
 
-def lost_arguments(model: Any) -> list[str]:
+def lost_arguments(model: "keras.Model") -> list[str]:
     """The arguments of a subclass with no get_config. Keras 3 saves their defaults instead."""
     kind = type(model)
     if has_graph(model) or not kind.get_config.__module__.startswith("keras."):

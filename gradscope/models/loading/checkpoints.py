@@ -1,6 +1,6 @@
 """Restoring a model from a TensorFlow checkpoint, which a SavedModel also holds."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from gradscope.errors import GradscopeError, listing
 from gradscope.models.loading.problems import reading
@@ -8,8 +8,11 @@ from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.unset import all_set
 from gradscope.models.runtime import import_tensorflow
 
+if TYPE_CHECKING:
+    import keras
 
-def load_checkpoint(model: Any, saved: Saved) -> None:
+
+def load_checkpoint(model: "keras.Model", saved: Saved) -> None:
     """The model is the checkpoint's root, or one entry as in `Checkpoint(model=..., step=...)`."""
     keys = _weight_keys(saved)
     entries = sorted({key.partition("/")[0] for key in keys})
@@ -47,7 +50,7 @@ def _weight_keys(saved: Saved) -> list[str]:
     )
 
 
-def _restore(model: Any, saved: Saved, entry: str, keys: list[str], keep: bool) -> None:
+def _restore(model: "keras.Model", saved: Saved, entry: str, keys: list[str], keep: bool) -> None:
     tf = import_tensorflow()
     with all_set(model.weights, keep):
         status = tf.train.Checkpoint(**{entry: model}).read(saved.checkpoint).expect_partial()

@@ -1,6 +1,6 @@
 """Compiling a loaded model with its saved loss and, on request, its optimiser. Never metrics."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
@@ -15,6 +15,9 @@ from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.unset import all_set
 from gradscope.models.runtime import import_tensorflow
 from gradscope.spec import CROSSENTROPY
+
+if TYPE_CHECKING:
+    import keras
 
 NO_OPTIMIZER = "the model has no optimiser.\nCompile it with one before saving it."
 
@@ -81,7 +84,7 @@ def saved_optimizer(reviver: Reviver) -> Any:
         return optimizer
 
 
-def compile_model(model: Any, loss: dict[str, Any], optimizer: Any) -> None:
+def compile_model(model: "keras.Model", loss: dict[str, Any], optimizer: "keras.Optimizer") -> None:
     """Compile through the base class: a subclass's compile() may take other arguments."""
     library = library_of(model)
     if optimizer is None and is_keras2(library):
@@ -90,7 +93,7 @@ def compile_model(model: Any, loss: dict[str, Any], optimizer: Any) -> None:
         library.Model.compile(model, optimizer=optimizer, jit_compile=False, **loss)
 
 
-def restore_optimizer(model: Any, saved: Saved) -> bool:
+def restore_optimizer(model: "keras.Model", saved: Saved) -> bool:
     """Give the model's optimiser its saved state. False if the file holds none."""
     failure = f"the optimiser's state in {saved.path} does not fit the model"
     fix = "One cause is freezing or unfreezing layers between training and saving."
@@ -108,19 +111,19 @@ def restore_optimizer(model: Any, saved: Saved) -> bool:
         return bool(values)
 
 
-def _variables(optimizer: Any) -> list[Any]:
+def _variables(optimizer: "keras.Optimizer") -> list[Any]:
     variables = optimizer.variables
     return list(variables() if callable(variables) else variables)
 
 
-def _build(model: Any) -> list[Any]:
+def _build(model: "keras.Model") -> list[Any]:
     optimizer = model.optimizer
     build = getattr(optimizer, "_create_all_weights", None) or optimizer.build
     build(model.trainable_variables)
     return _variables(optimizer)
 
 
-def _optimizer_values(model: Any, saved: Saved) -> list[np.ndarray]:
+def _optimizer_values(model: "keras.Model", saved: Saved) -> list[np.ndarray]:
     library = library_of(model)
     if saved.layout is Layout.SHARDS:
         raise GradscopeError("the optimiser's state is not read from sharded weights.")
@@ -135,7 +138,7 @@ def _optimizer_values(model: Any, saved: Saved) -> list[np.ndarray]:
         return [np.asarray(group[str(number)]) for number in range(len(group))]
 
 
-def _restore_from_checkpoint(model: Any, saved: Saved) -> bool:
+def _restore_from_checkpoint(model: "keras.Model", saved: Saved) -> bool:
     tf = import_tensorflow()
     listed = tf.train.list_variables(saved.checkpoint)
     keys = [key for key, _ in listed if "optimizer" in key.lower()]

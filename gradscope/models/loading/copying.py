@@ -7,18 +7,22 @@ whatever a get_config forgets, so this copies the objects themselves.
 import functools
 import threading
 import types
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from gradscope.errors import GradscopeError
 from gradscope.models.loading.libraries import is_keras2, is_traced, library_of, private
 from gradscope.models.runtime import import_tensorflow
+
+if TYPE_CHECKING:
+    import keras
 
 # Traced for the original, or about its past.
 _CLEARED = {"train_function", "test_function", "predict_function", "train_tf_function", "history"}
 _REBUILT_ON_DEMAND = {"_obj_reference_counts_dict", "_checkpoint"}
 
 
-def copy_model(model: Any) -> Any:
+def copy_model(model: "keras.Model") -> Any:
     """An independent copy of a built model, with its weights, loss and optimiser state."""
     if any(is_traced(layer) for layer in model._flatten_layers()):
         raise GradscopeError(
@@ -31,14 +35,14 @@ def copy_model(model: Any) -> Any:
 class _Copier:
     """Copies variables and all that can lead to one. Tensors, tables and the rest are shared."""
 
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: ModuleType) -> None:
         self.tf = import_tensorflow()
         self.library = library
         self.copies: dict[int, tuple[Any, Any]] = {}  # holds originals too, so ids stay unique
         self.unfilled: list[tuple[Any, Any]] = []  # a queue, as a chain of layers is too deep
         self.keys: dict[Any, Any] = {}  # Keras indexes objects by id, and variables by name
 
-    def run(self, model: Any) -> Any:
+    def run(self, model: "keras.Model") -> Any:
         result = self.copy(model)
         while self.unfilled:
             original, blank = self.unfilled.pop()

@@ -5,10 +5,14 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from gradscope.errors import GradscopeError
 from gradscope.models.runtime import import_tensorflow, version_numbers
+
+if TYPE_CHECKING:
+    import keras
 
 
 def keras_library(version: int) -> Any:
@@ -31,22 +35,22 @@ def has_keras2() -> bool:
     return importlib.util.find_spec("tf_keras") is not None
 
 
-def library_of(model: Any) -> Any:
+def library_of(model: "keras.Model") -> Any:
     """The Keras that a model belongs to, or None if it is no Keras model."""
     imported = (sys.modules.get(name) for name in ("keras", "tf_keras"))
     return next((lib for lib in imported if lib and isinstance(model, lib.Model)), None)
 
 
-def is_keras2(library: Any) -> bool:
+def is_keras2(library: ModuleType) -> bool:
     return library.__name__ == "tf_keras"
 
 
-def private(library: Any, module: str) -> Any:
+def private(library: ModuleType, module: str) -> Any:
     """One of a library's internal modules."""
     return importlib.import_module(f"{library.__name__}.src.{module}")
 
 
-def hdf5_format(library: Any) -> Any:
+def hdf5_format(library: ModuleType) -> Any:
     """The internal module that reads .h5 files."""
     if is_keras2(library):
         return private(library, "saving.legacy.hdf5_format")
@@ -54,7 +58,7 @@ def hdf5_format(library: Any) -> Any:
 
 
 @contextlib.contextmanager
-def fresh_names(library: Any) -> Iterator[None]:
+def fresh_names(library: ModuleType) -> Iterator[None]:
     """Number generated layer names from zero, whatever else the process has built."""
     if is_keras2(library):
         counts = private(library, "backend").get_default_graph_uid_map()
@@ -72,7 +76,7 @@ def fresh_names(library: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def archive_format(library: Any) -> Iterator[None]:
+def archive_format(library: ModuleType) -> Iterator[None]:
     """Tell Keras 2 that it is reading a .keras file: some of its layers ask."""
     if not is_keras2(library):
         yield
@@ -85,6 +89,6 @@ def archive_format(library: Any) -> Iterator[None]:
         flag.value = before
 
 
-def is_traced(layer: Any) -> bool:
+def is_traced(layer: "keras.Layer") -> bool:
     """Whether a layer stands in for a class that a SavedModel holds only as a graph."""
     return any(kind.__name__.startswith("Revived") for kind in type(layer).__mro__)

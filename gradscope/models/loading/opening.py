@@ -57,7 +57,7 @@ class Opened:
                 hashlib.file_digest(file, lambda: digest)
         return digest.hexdigest() if self.files else None
 
-    def finish(self, example: Any) -> None:
+    def finish(self, example: object) -> None:
         """Build a model that is waiting for data, on a row or two of x (None if there is none)."""
         if self._pending:
             self._pending(example)
@@ -110,7 +110,7 @@ def _open_live(model: Any, optimizer: bool) -> Opened:
     if optimizer and getattr(model, "optimizer", None) is None:
         opened.optimizer_problem = compiling.NO_OPTIMIZER
 
-    def call(example: Any) -> None:
+    def call(example: object) -> None:
         if example is None:
             raise needs_data()
         build(lambda: model, example, library, None)
@@ -204,7 +204,7 @@ class _Loader:
             revive = self.reviver.library.saving.deserialize_keras_object
             return arguments if self.reviver.is_legacy else revive(arguments)
 
-    def _finish(self, example: Any) -> None:
+    def _finish(self, example: object) -> None:
         if self.reviver.library is not keras_library(self.versions[0]):
             self.start()
         if not self.opened._pending:

@@ -7,6 +7,7 @@ import importlib.util
 import json
 import math
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from gradscope.models.runtime import import_tensorflow
 class Reviver:
     """Builds the parts of one saved file. Each part is checked for code on its own."""
 
-    def __init__(self, saved: Saved, library: Any, code: Code | None, trusted: bool) -> None:
+    def __init__(self, saved: Saved, library: ModuleType, code: Code | None, trusted: bool) -> None:
         self.saved = saved
         self.library = library
         self.code = code

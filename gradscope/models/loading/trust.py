@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from gradscope.errors import GradscopeError
@@ -58,7 +59,7 @@ def check_config(path: Path, config: Any) -> None:
             raise refuse_code(path, f"a layer that reads the file {node['vocabulary']!r}")
 
 
-def check_references(path: Path, config: Any, library: Any, custom: dict[str, Any]) -> None:
+def check_references(path: Path, config: Any, library: ModuleType, custom: dict[str, Any]) -> None:
     """Refuse a config that would import a module, or call more than arithmetic."""
     seen = set()
     for node in config_nodes(config):

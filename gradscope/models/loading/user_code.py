@@ -9,6 +9,7 @@ import sys
 import types
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from gradscope.errors import GradscopeError, nearest
@@ -35,7 +36,7 @@ def parse_code(spec: str | os.PathLike[str]) -> tuple[Path, str | None]:
 class Code:
     """A Python file, run so that `keras` and `tf.keras` in it mean the model's own Keras."""
 
-    def __init__(self, path: Path, library: Any) -> None:
+    def __init__(self, path: Path, library: ModuleType) -> None:
         self.path = path
         self.library = library
         self.files = [path]  # and the modules that it imports from its own folder
@@ -135,7 +136,7 @@ class Code:
         return importer
 
 
-def take_base_arguments(kind: Any, library: Any) -> None:
+def take_base_arguments(kind: Any, library: ModuleType) -> None:
     """Let a layer whose __init__ has no **kwargs load: Keras saves its name all the same."""
     if library.layers.Layer not in getattr(kind, "__mro__", ()):
         return

@@ -2,7 +2,8 @@
 
 import contextlib
 import warnings
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import h5py
 
@@ -21,11 +22,14 @@ from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.unset import all_set
 from gradscope.models.loading.versions import upgrade_advice
 
+if TYPE_CHECKING:
+    import keras
+
 _FIX = "The model must have the layers, sizes and attribute names that it had when it was saved."
 _IN_ORDER = (Layout.HDF5, Layout.HDF5_WEIGHTS)
 
 
-def load_weights(model: Any, saved: Saved) -> None:
+def load_weights(model: "keras.Model", saved: Saved) -> None:
     """Set every weight of `model` from `saved`, or raise and leave them as they were."""
     library = library_of(model)
     failure = f"the weights in {saved.path} do not fit the model"
@@ -43,13 +47,13 @@ def load_weights(model: Any, saved: Saved) -> None:
             layer.finalize_state()  # it computes from copies of its weights
 
 
-def _load_in_order(model: Any, saved: Saved, library: Any) -> None:
+def _load_in_order(model: "keras.Model", saved: Saved, library: ModuleType) -> None:
     with h5py.File(saved.path, "r") as file:
         group = file["model_weights"] if saved.layout is Layout.HDF5 else file
         hdf5_format(library).load_weights_from_hdf5_group(group, model)
 
 
-def _load_by_attribute(model: Any, saved: Saved, library: Any) -> None:
+def _load_by_attribute(model: "keras.Model", saved: Saved, library: ModuleType) -> None:
     saving = private(library, "saving.saving_lib")
     visited = set()
 
