@@ -8,7 +8,6 @@ the sum of a half's scores is correlated (Spearman) with minus that model's loss
 
 import sys
 import tempfile
-import time
 
 import keras
 import numpy as np
@@ -105,7 +104,7 @@ def lds(scores, halves, losses):
 
 def main():
     train, queries = digits()
-    print("| model | method | LDS | seconds |\n|---|---|---|---|")
+    print("| model | method | LDS |\n|---|---|---|")
     for name in sys.argv[1:] or RECIPES:
         trainer = Trainer(*RECIPES[name])
         truth = retrained(trainer, train, queries)
@@ -119,10 +118,8 @@ def main():
             else:
                 runs["`ekfac`, five seeds"] = {"method": "ekfac", "checkpoints": f"{folder}/*.h5"}
             for title, options in runs.items():
-                start = time.perf_counter()
                 scores = gradscope.influence(model, train, query=queries, **options)["scores"]
-                took = time.perf_counter() - start
-                print(f"| {name} | {title} | {lds(scores, *truth):.3f} | {took:.1f} |", flush=True)
+                print(f"| {name} | {title} | {lds(scores, *truth):.3f} |", flush=True)
 
 
 if __name__ == "__main__":

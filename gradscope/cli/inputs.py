@@ -14,7 +14,9 @@ def _number_or_file(value: str) -> float | Path | str:
         return value if value == "mean" else float(value)
     except ValueError:
         if not os.path.isfile(path := os.path.expanduser(value)):
-            raise click.BadParameter(f"{value!r} is neither a number, mean nor a file.") from None
+            raise click.BadParameter(
+                f"{value!r} is neither a number nor a file, nor 'mean'."
+            ) from None
         return Path(path)
 
 

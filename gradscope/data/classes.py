@@ -74,7 +74,7 @@ def _in_order(field: Field, names: tuple[str, ...]) -> Field:
     for name in own:
         if name not in names and not (name.isdecimal() and int(name) < len(names)):
             raise GradscopeError(
-                f"{field.label} has the class {name!r}, which is not among {listing(names)}.\n"
+                f"the class {name!r} of {field.label} is not among {listing(names)}.\n"
                 "Spell the classes alike, or list them all with --classes."
             )
         numbers.append(names.index(name) if name in names else int(name))

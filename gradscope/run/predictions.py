@@ -34,7 +34,8 @@ class Predictions:
     def labelled(self, data: Data, position: int) -> dict[str, Value]:
         rows = data.index[position : position + 1]
         names, [label] = data.names(rows), self.labels(data, rows)
-        return {"row": int(rows[0]), "name": None if names is None else names[0], "label": label}
+        named = {} if names is None else {"name": names[0]}
+        return {"row": int(rows[0]), **named, "label": label}
 
     def wrong(self, data: Data, batch_size: int | None) -> np.ndarray:
         """The numbers of the rows that the model misclassifies."""

@@ -44,7 +44,7 @@ def test_shapes_are_the_tensors_of_their_json(tmp_path):
     with results.shapes(tmp_path / "s.h5") as result:
         assert json.loads(show(result.path, "--json"))["tensors"] == result.records["shapes"]
     assert "IndexedSlices" in show(result.path)
-    assert "no per-example table" in show(result.path, "--csv", status=2)
+    assert "indexed_slices,1200×50" in show(result.path, "--csv")
 
 
 def test_csv_is_exact_and_safe_in_a_spreadsheet(path):

@@ -128,8 +128,8 @@ def test_strings_and_preprocessing_layers():
     model.compile(loss="sparse_categorical_crossentropy")
     oracle.assert_all_close(gradscope.per_example(model, (x, Y)), oracle.per_example(model, x, Y))
     result = gradscope.input_gradients(model, (x, Y))
-    assert list(result) == ["size"]
-    assert "text" in result.missing["colour"]
+    errors = model(tf.nest.map_structure(tf.constant, x)).numpy() - np.eye(3)[Y]
+    oracle.assert_close(result["colour"], errors @ model.layers[-1].kernel.numpy()[:3].T)
 
 
 @pytest.mark.parametrize(

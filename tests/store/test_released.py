@@ -30,7 +30,8 @@ def test_everything_in_the_file_is_read(path, tmp_path):
             if name.startswith("records/"):
                 assert name.removeprefix("records/") in result.records
             else:
-                np.testing.assert_array_equal(np.asarray(result[name]), file[name][()])
+                stored = file[name].asstr() if file[name].dtype == object else file[name]
+                np.testing.assert_array_equal(np.asarray(result[name]), stored[()])
         assert result.attrs["format_version"] == 1
     assert CliRunner().invoke(main, ["show", str(path)]).exit_code == 0
     assert gradscope.report(path, tmp_path / "report.html").stat().st_size

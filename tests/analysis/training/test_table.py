@@ -22,10 +22,10 @@ def printed(capsys, monkeypatch, norms, full=False):
     return {line.split()[0]: line.split()[1:] for line in lines if line.strip()}
 
 
-def test_a_row_has_first_last_change_and_trend(capsys, monkeypatch):
+def test_a_row_has_first_peak_last_change_and_trend(capsys, monkeypatch):
     norms = {"[red]a/b": [1, 0.1, 0.01], "thawed": [np.nan, 2, 3]}
     rows = printed(capsys, monkeypatch, norms)
-    assert rows["[red]a/b"] == ["1", "0.01", "×0.01", "▇▄▁", "0.001"]
+    assert rows["[red]a/b"] == ["1", "1", "0.01", "×0.01", "▇▄▁", "0.001"]
     assert rows["thawed"] == ["2", "3", "+50%", "▂▆", "0.3"]
     assert "base.kernel:" in rows["No"]
 

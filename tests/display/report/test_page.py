@@ -75,7 +75,7 @@ def test_rank_and_influence_show_the_right_digits(look):
         ("intermediate", LENET, {"gradcam": True, "slice": "5:8"}, ".explained img", 6),
         ("input_gradients", TWO, {}, ".explained svg", 12),
         ("input_gradients", TEXT, {"slice": "0:2", "method": "times-input"}, ".tokens", 2),
-        ("track", TWO, {"steps": 2}, "svg.chart", 5),
+        ("track", TWO, {"steps": 2}, "svg.chart", 6),
         ("shapes", TEXT, {}, "td:text-is('IndexedSlices')", 1),
         ("doctor", LENET, {"scale": 255, "slice": "0:32"}, "h4:has-text('unscaled-input')", 1),
     ],
