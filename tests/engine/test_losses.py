@@ -83,7 +83,7 @@ CASES = {
     ),
     "ignored class": lambda: (tagger(sparse(ignore_class=0), False), IDS, STEPS, None, True),
     "step weights": lambda: (tagger(sparse(), False), IDS, STEPS, abs(floats(6)), False),
-    "activity": lambda: (around(layers.Dense(4, activity_regularizer="l2")), X, Y, WEIGHTS, False),
+    "activity": lambda: (around(layers.Dense(4, activity_regularizer="l2")), X, Y, WEIGHTS, None),
     "mean add_loss": lambda: (around(Penalised(ops.mean)), X, Y, None, False),
     "summed add_loss": lambda: (around(Penalised(ops.sum)), X, Y, None, True),
 }
@@ -102,6 +102,8 @@ def test_losses_match_batches_of_one(case):
 
     mean = gradscope.aggregate(model, (x, y, weights))
     oracle.assert_all_close(mean, [gradient.mean(0) for gradient in want])
+    if differs is None:  # it depends on the version of Keras
+        differs = abs(oracle.example_loss(model, x, y, weights) / np.mean(alone) - 1) > 1e-3
     assert any("mean and batch differ" in warning for warning in mean.warnings) == differs
 
 

@@ -33,14 +33,20 @@ def saved_loss(reviver: Reviver) -> dict[str, Any]:
 
 
 def loss_doubts(reviver: Reviver) -> list[str]:
-    """Notes on loss functions saved by bare name, where Keras's own may stand in for the user's."""
+    """Notes on what the file does not say of its losses, so that a default stands in."""
     defined = reviver.code.namespace if reviver.code else {}
+    nodes = list(config_nodes(reviver.saved.training.get("loss")))
     return [
         f"The file names the loss {node['config']!r} without its module, so Keras's own is used. "
         "If it was your function, give it with --code."
-        for node in config_nodes(reviver.saved.training.get("loss"))
+        for node in nodes
         if node.get("module") == "builtins" and str(node.get("config")) not in defined
         if hasattr(reviver.library.losses, str(node.get("config")))
+    ] + [
+        "The Keras that saved the file left out Huber's delta, so it is 1. For another, pass "
+        "the loss itself in Python."
+        for node in nodes
+        if node.get("class_name") == "Huber" and "delta" not in node.get("config", ())
     ]
 
 

@@ -54,7 +54,7 @@ def test_keras2_files_give_the_gradients_that_their_version_computed(folder, nam
 @every_format
 def test_the_next_training_step_is_the_one_the_original_takes(lib, name, tmp_path):
     model = small(lib, lib.layers.BatchNormalization())
-    model.compile(lib.optimizers.Adam(0.05), lib.losses.Huber(delta=0.3), run_eagerly=True)
+    model.compile(lib.optimizers.Adam(0.05), lib.losses.MeanAbsoluteError("sum"), run_eagerly=True)
     model.train_on_batch(X, Y)
     path = save(model, tmp_path / name).rename(tmp_path / "MODEL.BIN")  # content decides
     result = opened(path, optimizer=True)
@@ -64,6 +64,16 @@ def test_the_next_training_step_is_the_one_the_original_takes(lib, name, tmp_pat
     for one in (model, result.model):
         one.train_on_batch(X, Y)
     assert_same(result.model, model)
+
+
+def test_a_delta_that_older_keras_does_not_save_is_noted(tmp_path):
+    class Huber(keras.losses.Huber):
+        def get_config(self):
+            return keras.losses.Loss.get_config(self)
+
+    Huber.__module__, model = "keras.losses", small(keras)
+    model.compile(loss=Huber(delta=0.3))
+    assert "Huber's delta" in opened(save(model, tmp_path / "m.keras")).notes[0]
 
 
 @every_format
