@@ -102,7 +102,7 @@ def bars(
     )
     axes.axvline(0, color=_SOFT, linewidth=0.8)
     axes.use_sticky_edges = False
-    axes.margins(x=0.2)
+    axes.margins(x=0.3)
     axes.set_xlim(left=None if (values < 0).any() else 0)
     axes.set_xticks([])
     axes.spines[["left", "bottom"]].set_visible(False)
