@@ -70,7 +70,7 @@ def main():
     print("| score | LeNet-5, 6 epochs | MLP, memorised |\n|---|---|---|")
     for title in runs[0]:
         means = np.mean([run[title] for run in runs], axis=0)
-        print(f"| {title} |", " | ".join(f"{value:.3f}" for value in means), "|")
+        print(f"| {title} |", " | ".join(f"{value:.3f}".replace("nan", "") for value in means), "|")
 
 
 if __name__ == "__main__":
