@@ -12,6 +12,10 @@ class GradscopeError(Exception):
     with_flags: str | None = None  # the message, once a public function has named keywords in it
 
 
+class Doubt(GradscopeError):
+    """A guess would decide a number. The message names the option that settles it."""
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Join names for a message, cutting a long list short."""
     items = [str(name) for name in names]
