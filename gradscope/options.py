@@ -59,7 +59,9 @@ class OptionsButOutput(TypedDict, total=False):
     scale: float | str | None
     """Multiply the inputs by this, such as 1/255."""
     encoding: str | None
-    """A table's text encoding, such as shift_jis. Default: a UTF, or else Windows-1252."""
+    """The encoding of text files, such as shift_jis. Default: a UTF, or else Windows-1252."""
+    header: bool | None
+    """Whether a text table's first row names its columns. Default: as the file shows."""
     slice: str | builtins.slice | None
     """Use these rows of the data, such as 0:256."""
     rows: Rows | None

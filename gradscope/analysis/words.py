@@ -49,7 +49,10 @@ def vocabularies(setup: Setup) -> dict[str, Vocabulary]:
     if given is not None and not calls:
         raise GradscopeError("--vocabulary names token ids, and no input goes into an Embedding.")
     tokenizer = getattr(getattr(setup.opened.model, "preprocessor", None), "tokenizer", None)
-    outer = read_list(given) if given is not None else tokenizer and _of_tokenizer(tokenizer)
+    if given is not None:
+        outer: Sequence[str] = read_list(given, setup.options["encoding"])
+    else:
+        outer = _of_tokenizer(tokenizer) if tokenizer else ()
     # Smaller tables beside that of the words are for positions, segments or tags.
     largest = max((call.layer.input_dim for call in calls.values()), default=0)
     mask = next((n for n, port in enumerate(structure.inputs) if port.name == "padding_mask"), None)

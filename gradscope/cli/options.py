@@ -45,6 +45,7 @@ SECTIONS = {
         _option("--split", metavar="NAME"),
         _option("--scale", metavar="FACTOR"),
         _option("--encoding", metavar="NAME"),
+        _option("--header/--no-header", default=None),
     ],
     "Slice": [
         _option("--slice", metavar="START:STOP[:STEP]"),

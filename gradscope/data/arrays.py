@@ -77,6 +77,7 @@ class Field:
     flat: bool = False
     classes: tuple[str, ...] | None = None  # the names behind class numbers
     columns: tuple[str, ...] | None = None  # the names of a row's values, in a table
+    ordered: bool = False  # the source itself states the order of `classes`
 
 
 # Fields as the user arranged them: alone, by position or by name.

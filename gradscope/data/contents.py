@@ -26,6 +26,8 @@ NOT_INPUTS = ("y", "arr_1", *keys.LABELS, *keys.WEIGHTS)
 class Contents:
     """Named arrays. A format with other habits overrides `select`."""
 
+    is_text = False  # read from a text file
+
     def __init__(self, name: str, options: DataOptions, resources: ExitStack) -> None:
         self.name, self.options, self.resources = name, options, resources
         self.arrays: dict[str, Array] = {}

@@ -27,10 +27,12 @@ class DataOptions:
     sample: int | None = None
     seed: int = 0
     encoding: str | None = None
+    header: bool | None = None
     class_weight: ClassWeight | None = None
     id: str | None = None
     group: str | None = None  # a column or array that sorts the rows into groups
     classes: Keys | None = None
+    vocabulary: Keys | None = None
     rows: Rows | None = None
 
 

@@ -138,6 +138,7 @@ def _row_names(names: Field, x: Field, flag: str = "--id") -> Array:
 def open_source(data: object, options: DataOptions) -> Source:
     """Open a path, or wrap live data."""
     check_options(options)
+    options = replace(options, classes=class_names(options.classes, options.encoding))
     with ExitStack() as on_failure, reading("the data"):
         resources = on_failure.enter_context(ExitStack())
         if isinstance(data, str | os.PathLike):
@@ -148,7 +149,10 @@ def open_source(data: object, options: DataOptions) -> Source:
             contents = Frame(data, options, resources)
         else:
             contents = open_live(data, options, resources)
-        if options.encoding and not isinstance(contents, Table):
-            contents.log.warn("--encoding has no effect, because the data is not a text table.")
+        if not isinstance(contents, Table) and options.header is not None:
+            contents.log.warn(f"--header has no effect on {contents.name}: it is no text table.")
+        lists = options.classes is not None or options.vocabulary is not None
+        if options.encoding and not (contents.is_text or lists):
+            contents.log.warn(f"--encoding has no effect on {contents.name}: it is no text file.")
         on_failure.pop_all()
     return Source(contents)

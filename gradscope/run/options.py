@@ -54,6 +54,7 @@ def unused(options: Options, command: str, live_model: bool, has_data: bool) -> 
     """A warning for each option that was given, and that this run cannot use."""
     of = options["of"]
     descends = of in ("loss", "step")
+    has_lists = options["classes"] is not None or options["vocabulary"] is not None
     cases = [
         (
             command in ("shapes", "track", "history", "curvature"),
@@ -65,9 +66,10 @@ def unused(options: Options, command: str, live_model: bool, has_data: bool) -> 
         (live_model, "code trust", "the model is a live one"),
         (
             not has_data,
-            "x y id sample_weight split scale encoding slice rows sample",
+            "x y id sample_weight split scale header slice rows sample",
             "there is no data",
         ),
+        (not (has_data or has_lists), "encoding", "no text is read"),
         (options["output"] is None, "force", "no file is written"),
         (not descends, "sample_weight class_weight", f"--of {of} has no sample weights"),
         (of == "output" or of.startswith("layer:"), "loss from_logits", f"--of {of} has no loss"),

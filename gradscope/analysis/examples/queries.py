@@ -58,9 +58,10 @@ def for_query(message: str) -> str:
 
 
 def _options(setup: Setup, query: object, choice: dict[str, Any]) -> DataOptions:
-    """--scale and --encoding carry over, and names that can only mean the query's arrays."""
+    """How to read carries over, and so do names that can only mean the query's arrays."""
     training = data_options(setup.options)
-    own = data_options(parse({**choice, "scale": training.scale, "encoding": training.encoding}))
+    shared = {name: getattr(training, name) for name in ("scale", "encoding", "header")}
+    own = data_options(parse(choice | shared))
     named = isinstance(query, str | os.PathLike | dict) or hasattr(query, "columns")
     if not named or own.split:
         return own

@@ -100,7 +100,7 @@ def _is_header(row: list[str], kinds: list[str], body: list[list[str]]) -> bool:
     return counting and (not row[0] or (bool(body) and all(map(_fraction, body[0][:2]))))
 
 
-def find_layout(lines: list[str]) -> Layout | None:
+def find_layout(lines: list[str], header: bool | None = None) -> Layout | None:
     """None when the lines hold no cells at all."""
     separator, rows = _split(lines) if lines else (",", [])
     if not rows:
@@ -113,7 +113,7 @@ def find_layout(lines: list[str]) -> Layout | None:
     if len(first) != width:
         first = [*first, *[""] * width][:width]  # the scan of the whole file refuses it
     kinds = [_kind(column) for column in zip(*(body or [first]), strict=True)]
-    has_header = _is_header(first, kinds, body)
+    has_header = _is_header(first, kinds, body) if header is None else header
     names = first if has_header else [str(i) for i in range(width)]
     data = rows[1:] if has_header else rows
     if not has_header and above and width > 2 and len(short := above[-1][1]) == width - 1:

@@ -97,13 +97,15 @@ class Cells(Array):
 
 
 class Table(Columns):
+    is_text = True
+
     def __init__(self, path: Path, options: DataOptions, resources: ExitStack) -> None:
         from gradscope.data.formats.records import Records  # pandas takes a while to import
 
         super().__init__(str(path), options, resources)
         self.encoding = options.encoding or encoding_of(sample_of(path))
         with open_text(path, self.encoding) as file:
-            layout = find_layout(_first_lines(file))
+            layout = find_layout(_first_lines(file), options.header)
         if layout is None:
             raise GradscopeError(f"{path} is empty: it holds only blank lines.")
         self.names, self.kinds, self.has_header = layout.names, layout.kinds, layout.has_header
