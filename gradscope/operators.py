@@ -2,20 +2,110 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
+import tensorflow as tf
 from scipy.sparse.linalg import LinearOperator
 
-from gradscope.engine.curvature import has_gauss_newton
+from gradscope.engine import graphs
+from gradscope.engine.backward import backward
+from gradscope.engine.curvature import has_gauss_newton, hessian_product
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
+from gradscope.engine.second_order import twice_differentiable
 from gradscope.errors import GradscopeError
-from gradscope.models.forward import Feed
+from gradscope.models.failures import explained
+from gradscope.models.forward import Feed, forward
 from gradscope.options import Matrix
 
+_ASYMMETRY = 1e-3  # that a Hessian may have beyond its rounding, as a share of its size
 
-class Operator(LinearOperator):
-    """The mean over the rows of `feeds()`, which is called for each product."""
+
+class OnWeights(LinearOperator):
+    """A symmetric matrix, whose product with the engine's direction is `_product`."""
+
+    def __init__(self, engine: Engine, weights: tuple[str, ...]) -> None:
+        self._engine = engine
+        self.shapes = {name: engine.names.weights[name].shape for name in weights}
+        size = sum(map(math.prod, self.shapes.values()))
+        super().__init__(np.dtype(engine.network.dtype.name), (size, size))
+        engine.aim(self.split(np.zeros(size, self.dtype)))
+
+    def split(self, vectors: np.ndarray) -> dict[str, np.ndarray]:
+        """By weight. The vectors lie along the last axis."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        parts = zip(self.shapes.items(), np.split(vectors, ends[:-1], axis=-1), strict=True)
+        return {name: part.reshape(*vectors.shape[:-1], *shape) for (name, shape), part in parts}
+
+    def _product(self) -> np.ndarray:
+        """With the engine's direction."""
+        raise NotImplementedError
+
+    def _joined(self, parts: Mapping[str, tf.Tensor]) -> np.ndarray:
+        total = np.zeros(self.shape[0])
+        for name, part in self.split(total).items():
+            part += np.asarray(parts.get(name, 0))
+        return total
+
+    def _matvec(self, vector: np.ndarray) -> np.ndarray:
+        self._engine.aim(self.split(np.asarray(vector, self.dtype).ravel()))
+        return self._product().astype(np.result_type(self.dtype, vector.dtype))
+
+    def _adjoint(self) -> "OnWeights":
+        return self
+
+    _transpose = _adjoint
+
+    def _check_symmetric(self, product: Callable[[], np.ndarray], graph: tf.Graph) -> None:
+        """The derivative of a gradient is symmetric just where it is truly a loss's gradient.
+
+        That tells a `stop_gradient` that changes nothing, as in a variance, from one that does.
+        """
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            self._engine.aim(self.split(vector))
+            return product()
+
+        vectors = np.random.default_rng(0).standard_normal((3, self.shape[0]), self.dtype)
+        with np.errstate(all="ignore"):
+            products = np.array([times(vector) for vector in vectors])
+            rounding = np.linalg.norm(times(vectors.sum(axis=0)) - products.sum(axis=0))
+            inner = vectors @ products.T
+            allowed = _ASYMMETRY * np.linalg.norm(products[0]) + 10 * rounding
+            if not np.abs(inner - inner.T).max() > allowed:
+                return
+        kinds = {node.op for node in graphs.nodes(graph)}
+        causes = {
+            "StopGradient": "stop_gradient (the operation StopGradient)",
+            "IdentityN": "a custom gradient (the operation IdentityN)",
+        }
+        found = " or ".join(cause for kind, cause in causes.items() if kind in kinds)
+        raise GradscopeError(
+            "the model's gradient has a derivative that is not symmetric, so there is no Hessian."
+            + (f" The model has {found}, which can do that." if found else "")
+            + "\nUse --matrix ggn, or choose other --weights."
+        )
+
+
+class Penalty(OnWeights):
+    """The Hessian of the weight penalty."""
+
+    def __init__(self, engine: Engine, weights: tuple[str, ...], like: Feed) -> None:
+        super().__init__(engine, weights)
+        self._like = like
+        with twice_differentiable():
+            self.penalised = tuple(engine.penalty(weights, like, curved=True))
+
+    def _product(self) -> np.ndarray:
+        return self._joined(self._engine.penalty(tuple(self.shapes), self._like, curved=True))
+
+
+class Operator(OnWeights):
+    """The mean over the rows of `feeds()`, which is called for each product.
+
+    The Hessian includes the penalty's, and G does not.
+    """
 
     def __init__(
         self,
@@ -25,39 +115,59 @@ class Operator(LinearOperator):
         feeds: Callable[[int], Iterable[Feed]],
         like: Feed,
     ) -> None:
-        self._engine, self._feeds, self._like = engine, feeds, like
-        self.shapes = {name: engine.names.weights[name].shape for name in weights}
-        size = sum(map(math.prod, self.shapes.values()))
-        super().__init__(np.dtype(engine.network.dtype.name), (size, size))
-        engine.aim(self.split(np.zeros(size, self.dtype)))
+        super().__init__(engine, weights)
+        self._feeds = feeds
         self.program = engine.program(Request(weights, frozenset(["sum"]), matrix), like)
+        self._penalty = Penalty(engine, weights, like) if matrix == "hessian" else None
+        if matrix == "hessian":
+            first = next(iter(feeds(self.program.batch_size)))
+            self._check_symmetric(lambda: self._mean([first]), self.program.plan.row.graph)
 
-    def split(self, vectors: np.ndarray) -> dict[str, np.ndarray]:
-        """By weight. The vectors lie along the last axis."""
-        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
-        parts = zip(self.shapes.items(), np.split(vectors, ends[:-1], axis=-1), strict=True)
-        return {name: part.reshape(*vectors.shape[:-1], *shape) for (name, shape), part in parts}
+    def _product(self) -> np.ndarray:
+        return self._mean(self._feeds(self.program.batch_size))
 
-    def _matvec(self, vector: np.ndarray) -> np.ndarray:
-        request, rows, total = self.program.request, 0, np.zeros(self.shape[0])
-        self._engine.aim(self.split(np.asarray(vector, self.dtype).ravel()))
-
-        def add(parts: Mapping[str, object]) -> None:
-            for name, part in self.split(total).items():
-                part += np.asarray(parts.get(name, 0))
-
-        for feed in self._feeds(self.program.batch_size):
-            add(self._engine.run(request, feed).sums)
+    def _mean(self, feeds: Iterable[Feed]) -> np.ndarray:
+        rows, total = 0, np.zeros(self.shape[0])
+        for feed in feeds:
+            total += self._joined(self._engine.run(self.program.request, feed).sums)
             rows += len(feed)
-        total /= rows
-        if request.curvature == "hessian":
-            add(self._engine.penalty(request.weights, self._like, curved=True))
-        return total.astype(np.result_type(self.dtype, vector.dtype))
+        return total / rows + (self._penalty._product() if self._penalty else 0)
 
-    def _adjoint(self) -> "Operator":
-        return self
 
-    _transpose = _adjoint
+class BatchHessian(OnWeights):
+    """Of the loss that a training step descends on these rows: its statistics and reduction."""
+
+    def __init__(self, engine: Engine, weights: tuple[str, ...], feed: Feed) -> None:
+        super().__init__(engine, weights)
+        hooks = replace(
+            engine.structure.hooks,
+            loop=None,
+            tokenise=None,
+            with_penalty=True,
+            batch_statistics=True,
+        )
+
+        def product(feed: Feed) -> dict[str, tf.Tensor]:
+            with forward(engine.network, feed, hooks) as run:
+                value = engine.objective.as_one_batch(run)
+            [descent] = engine.objective.descents(run, value, weights)
+            with twice_differentiable():
+                slope = hessian_product(run, descent, engine.direction)
+                variables = [engine.names.weights[name].variable for name in slope.weights]
+                found = zip(slope.weights, backward(run, slope.loss, variables), strict=True)
+            return {name: tf.convert_to_tensor(g) for name, g in found if g is not None}
+
+        self._feed = feed
+        with explained("the model failed with the rows as one batch"), engine.structure.guarded():
+            self._traced = graphs.Traced(product, feed, rows=len(feed))
+        self._check_symmetric(self._product, self._traced.graph)
+
+    def _product(self) -> np.ndarray:
+        with (
+            explained("the model failed with the rows as one batch"),
+            self._engine.structure.guarded(),
+        ):
+            return self._joined(self._traced(self._feed))
 
 
 def stand_in(engine: Engine) -> str | None:

@@ -2,19 +2,23 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Unpack, get_args
 
-import keras
 import numpy as np
-from scipy.sparse.linalg import ArpackError, eigsh
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
+from gradscope import device, machine
 from gradscope.analysis import describe
+from gradscope.engine.budget import working_bytes
+from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
 from gradscope.errors import GradscopeError, check_choice, check_count
+from gradscope.models import losses, optimizers
 from gradscope.models.forward import Feed
-from gradscope.models.optimizers import optimizers_of, schedule_of
+from gradscope.models.loading.compiling import NO_OPTIMIZER
 from gradscope.models.patterns import Patterns, choose_weights
-from gradscope.operators import Operator, not_finite, stand_in
+from gradscope.operators import BatchHessian, OnWeights, Operator, not_finite, stand_in
 from gradscope.options import Matrix, Model, Options
 from gradscope.public import public
 from gradscope.run.options import parse
@@ -36,6 +40,9 @@ def curvature(
 ) -> Result:
     """How sharply the mean loss bends: `result["eigenvalues"]`, and `result["trace/<weight>"]`.
 
+    `result.records["rate_limit"]` is the learning rate above which the model's SGD is unstable on
+    these rows as one batch, or None.
+
     Args:
         matrix: The Hessian of the mean loss plus the penalty, or the mean Gauss-Newton matrix.
         top: How many of the largest eigenvalues to find.
@@ -53,13 +60,9 @@ def curvature(
             raise GradscopeError(
                 "none of the chosen weights has a gradient. Choose others with --weights."
             )
-        estimates = traces(operator_for(setup, chosen, matrix, "Traces"), seed)
-        operator = operator_for(setup, chosen, matrix, "Eigenvalues")
-        values = (
-            eigenvalues(operator, top, seed)
-            if estimates.any()
-            else np.zeros(min(top, operator.shape[0]))
-        )
+        operator = operator_for(setup, chosen, matrix, "Curvature")
+        estimates = traces(operator, seed)
+        values = eigenvalues(operator, top, seed)
         writer.put(("examples", "index"), setup.data.index)
         writer.put(("curvature", "eigenvalues"), values.astype(operator.dtype))
         for name, column in zip(chosen, estimates.T, strict=True):
@@ -69,10 +72,8 @@ def curvature(
                 ("trace", name), standard_error=error, **describe.weight_attributes(engine, name)
             )
         describe.list_missing_weights(writer, engine, "trace", reasons)
-        whole = weights is None and setup.options["of"] in ("loss", "step")
-        writer.record(
-            "stability", stability(float(values[0]), setup.opened.model if whole else None)
-        )
+        writer.record("stability", found := _stability(setup, operator, weights))
+        writer.record("rate_limit", found.get("limit"))
         _remark(writer, setup, operator, matrix)
         return writer.commit()
 
@@ -94,7 +95,7 @@ def operator_for(setup: Setup, weights: tuple[str, ...], matrix: Matrix, title: 
     return Operator(setup.engine, weights, matrix, feeds, like)
 
 
-def traces(operator: Operator, seed: int) -> np.ndarray:
+def traces(operator: OnWeights, seed: int) -> np.ndarray:
     """(draws, weights): Hutchinson's estimates of the traces, or for few values the traces."""
     size = operator.shape[0]
     random, exact = np.random.default_rng(seed), size <= 4 * DRAWS
@@ -107,44 +108,118 @@ def traces(operator: Operator, seed: int) -> np.ndarray:
     return np.sum(found, axis=0, keepdims=True) if exact else np.array(found)
 
 
-def eigenvalues(operator: Operator, top: int, seed: int) -> np.ndarray:
-    size = operator.shape[0]
-    if size <= max(4 * DRAWS, 2 * top + 1):
-        return np.linalg.eigvalsh(operator @ np.eye(size))[::-1][:top]
-    start = np.random.default_rng(seed).normal(size=size).astype(operator.dtype)
+def eigenvalues(operator: LinearOperator, top: int, seed: int) -> np.ndarray:
+    """The largest, each as often as it occurs."""
+    size, random = operator.shape[0], np.random.default_rng(seed)
+    is_small = size <= max(4 * DRAWS, 2 * top + 1)
+    seen = operator @ (np.eye(size) if is_small else random.normal(size=size))
+    if not np.isfinite(seen).all():
+        raise not_finite()
+    if is_small:
+        return np.linalg.eigvalsh(seen)[::-1][:top]
+    if not seen.any():
+        return np.zeros(top)
+    values, vectors = _lanczos(operator, top, random)
+    # Lanczos sees one direction for each distinct eigenvalue. So move those found out of the way,
+    # and look again, until the largest of the rest would not be listed.
+    for _ in range(top - 1):
+        least, lift = np.sort(values)[-top], np.abs(values).max() / 100
+        rest = _deflated(operator, vectors, values - min(least, 0), lift)
+        [value], vector = _lanczos(rest, 1, random)
+        if value - lift <= least + _TOLERANCE * abs(value):
+            break
+        values, vectors = np.append(values, value - lift), np.hstack([vectors, vector])
+    return np.sort(values)[::-1][:top]
+
+
+def _deflated(
+    operator: LinearOperator, vectors: np.ndarray, lowered: np.ndarray, lift: float
+) -> LinearOperator:
+    """All is raised by `lift`, because a relative tolerance is never met at zero."""
+
+    def times(v: np.ndarray) -> np.ndarray:
+        return np.asarray(operator @ v - vectors @ (lowered * (v @ vectors)) + lift * v)
+
+    return LinearOperator(operator.shape, times, dtype=operator.dtype)
+
+
+def _lanczos(
+    operator: LinearOperator, count: int, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    start = random.normal(size=operator.shape[0]).astype(operator.dtype)
     try:
-        found = eigsh(
-            operator,
-            top,
-            which="LA",
-            v0=start,
-            tol=_TOLERANCE,
-            maxiter=100,
-            return_eigenvectors=False,
-        )
+        values, vectors = eigsh(operator, count, which="LA", v0=start, tol=_TOLERANCE, maxiter=100)
     except ArpackError as error:
         raise GradscopeError(
-            f"SciPy did not find {top} eigenvalues ({error}).\nAsk for fewer with --top."
+            f"SciPy did not find the eigenvalues ({error}).\nAsk for fewer with --top."
         ) from error
-    return np.sort(found)[::-1]
+    return values, vectors
 
 
-def stability(largest: float, model: keras.Model | None) -> dict[str, object]:
-    """The learning rate above which steps along the sharpest direction grow."""
-    found: dict[str, object] = {"sgd_limit": 2 / largest if largest > 0 else None}
-    optimizers = optimizers_of(model) if model else []
-    if len(optimizers) == 1 and largest > 0:
-        [optimizer] = optimizers
-        found |= {"optimizer": type(optimizer).__name__, "rate": schedule_of(optimizer)(0)}
-        if type(optimizer).__name__ == "SGD":
-            momentum = float(optimizer.momentum)
-            gain = (1 + momentum) / (1 + 2 * momentum * optimizer.nesterov)
-            found |= {"momentum": momentum, "limit": gain * 2 / largest}
+def sharpness(engine: Engine, feed: Feed, seed: int = 0) -> float:
+    """The largest eigenvalue of the Hessian that `fit` meets on this batch."""
+    network = engine.network
+    if not network.settings.training:
+        engine = Engine(network.model, network.example, replace(network.settings, training=True))
+    if engine.structure.unseeded:
+        raise GradscopeError("the model draws other random numbers at each call.")
+    weights = tuple(name for name, weight in engine.names.weights.items() if weight.trainable)
+    return float(eigenvalues(BatchHessian(engine, weights, feed), 1, seed)[0])
+
+
+def _stability(setup: Setup, operator: Operator, weights: Patterns) -> dict[str, object]:
+    """The "limit" on the rate of the model's SGD, or of a plain one if it has no optimiser.
+
+    Or else the "reason" that there is none.
+    """
+    if reason := _why_no_limit(setup, weights):
+        return {"sgd_limit": None, "reason": reason}
+    try:
+        memory = machine.available_memory() // 4 if device.on_cpu() else device.memory()
+        most = max(1, memory // (working_bytes(operator.program.plan) + 1))
+        if len(setup.data) > most:
+            raise GradscopeError(f"the rows are too many for one batch. Use --sample {most}.")
+        feed = setup.engine.feed(setup.first(len(setup.data)))
+        largest = sharpness(setup.engine, feed, setup.options["seed"])
+    except GradscopeError as error:  # the eigenvalues that were asked for are still right
+        return {"sgd_limit": None, "reason": str(error).partition("\n")[0]}
+    if largest <= 0:
+        return {"sgd_limit": None, "reason": "no direction curves upwards."}
+    found: dict[str, object] = {"sgd_limit": 2 / largest, "limit": 2 / largest}
+    for optimizer in optimizers.optimizers_of(setup.opened.model):
+        found |= {
+            "optimizer": type(optimizer).__name__,
+            "rate": optimizers.schedule_of(optimizer)(0),
+            "momentum": optimizers.momentum_of(optimizer),
+            "limit": optimizers.sgd_limit(optimizer, largest),
+        }
     return found
+
+
+def _why_no_limit(setup: Setup, weights: Patterns) -> str | None:
+    engine, model = setup.engine, setup.opened.model
+    found, step = optimizers.optimizers_of(model), engine.structure.run.step
+    if (problem := setup.opened.optimizer_problem) not in (None, NO_OPTIMIZER):
+        return f"the model's optimiser is unknown ({str(problem).splitlines()[0].rstrip('.')})."
+    if len(found) > 1:
+        return "the model has several optimisers."
+    if found and (why := optimizers.why_unbound(found[0])):
+        return f"the model's optimiser, {type(found[0]).__name__}, {why}."
+    if engine.network.settings.of not in ("loss", "step"):
+        return "training descends the loss, and --of chose something else."
+    if not step and losses.overrides(model, "train_step"):
+        return "the model has its own train_step. For that, use --of step."
+    if step and (len(step.descents) > 1 or step.again or step.changed):
+        return "the train_step does not simply descend one loss."
+    trained = {name for name, weight in engine.names.weights.items() if weight.trainable}
+    if weights is not None and trained - set(choose_weights(engine.names, weights, False)[0]):
+        return "--weights leaves out some that are trained."
+    return None
 
 
 def _remark(writer: Writer, setup: Setup, operator: Operator, matrix: Matrix) -> None:
     if matrix == "ggn" and (text := stand_in(setup.engine)):
+        writer.record("matrix", "empirical Fisher")
         writer.warn(text)
     setup.add_remarks(writer)
     describe.note_method(writer, setup, operator.program)

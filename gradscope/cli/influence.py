@@ -37,8 +37,8 @@ from gradscope.cli.running import run
 def influence(**options: object) -> None:
     """The training examples that most help and hurt each query.
 
-    A score is positive where training on the example lowers the query's loss. With --method
-    ekfac it predicts by how much.
+    A score is positive where a small step on the example lowers the query's loss. --method ekfac
+    divides that step by the curvature, which orders the examples more as retraining would.
     DATA is the training data. Writes <model>.influence.h5.
 
     \b

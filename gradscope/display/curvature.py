@@ -20,24 +20,24 @@ def traces(result: Result) -> list[Entry]:
 
 def eigenvalues(result: Result) -> str:
     matrix = "Gauss-Newton matrix" if result.attrs["options"]["matrix"] == "ggn" else "Hessian"
+    matrix = result.records.get("matrix", matrix)
     values = ", ".join(number(float(value), 4).plain for value in result["eigenvalues"][:])
     return f"Largest eigenvalues of the {matrix}: {values}."
 
 
 def stability(result: Result) -> str:
     found = result.records["stability"]
-    if not found["sgd_limit"]:
-        return "No direction curves upwards, so the curvature sets no limit on the learning rate."
-    said = f"Here plain SGD is unstable above a learning rate of 2/λ = {found['sgd_limit']:.3g}."
-    if "limit" in found:
-        said += " For the model's own SGD,"
-        if found["momentum"]:
-            said += f" momentum {found['momentum']:g} makes the limit {found['limit']:.3g}, and"
-        share = found["rate"] / found["limit"]
-        said += f" its rate of {found['rate']:.3g} is {share:.2g} times that."
-    elif name := found.get("optimizer"):
-        said += f" The model's {name} scales its own steps, so that limit does not hold for it."
-    return said
+    if "rate_limit" not in result.records:  # older files took it from another loss than fit's
+        return "For the limit on the learning rate, run `gradscope curvature` again."
+    if not (limit := result.records["rate_limit"]):
+        return f"No limit on the learning rate is given: {found['reason']}"
+    said = "In training on these rows as one batch, "
+    if "optimizer" not in found:
+        return f"{said}plain SGD is unstable above a learning rate of 2/λ = {limit:.3g}."
+    said += f"the model's SGD is unstable above a learning rate of {limit:.3g}"
+    if limit != found["sgd_limit"]:
+        said += f" (plain SGD: 2/λ = {found['sgd_limit']:.3g})"
+    return f"{said}. Its rate of {found['rate']:.3g} is {found['rate'] / limit:.2g} times that."
 
 
 def curvature_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:

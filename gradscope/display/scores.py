@@ -14,6 +14,7 @@ from gradscope.text import number, plain, table
 Record = dict[str, Any]
 
 MOST_QUERIES = 8
+_THROUGH = "divided by the curvature. Use it to order rows, not as an amount of loss."
 
 
 def rank_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
@@ -31,7 +32,7 @@ def rank_table(result: Result, width: int, full: bool) -> Iterator[RenderableTyp
     yield table(columns, width, right=("rank", "row", by, objective_name(result)))
     if "inverse" in result.records:
         yield Text()
-        yield Text("Self-influence is the predicted rise in a row's loss had it been left out.")
+        yield Text(f"Self-influence is a row's gradient times itself, {_THROUGH}")
 
 
 def influence_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
@@ -59,11 +60,11 @@ def influence_table(result: Result, width: int, full: bool) -> Iterator[Renderab
 
 def influence_meaning(result: Result) -> str:
     if "inverse" not in result.records:
-        return "Training on a row that helps lowers the query's loss; one that hurts raises it."
+        return "A small step on a row that helps lowers the query's loss; one that hurts raises it."
     summed = ", summed over the checkpoints" * (len(result.records["inverse"]["damping"]) > 1)
     return (
-        f"A score is the predicted rise in the query's {objective_name(result)} had that row been "
-        f"left out of training{summed}: positive where it helps, negative where it hurts."
+        f"A score is positive where the row helps the query, and negative where it hurts{summed}. "
+        f"It is the product of their gradients, {_THROUGH}"
     )
 
 

@@ -31,7 +31,7 @@ class Ending:
     activation: Literal["softmax", "sigmoid"]
     logits: tf.Tensor  # in the output's layout
     axis: int  # of the classes, counted from the end
-    sources: list[tf.Tensor]  # the logits as the model has them, in one piece or several
+    sources: list[tf.Tensor]  # the logits as the model has them, in one piece or several, each once
 
 
 def ending(output: tf.Tensor) -> Ending | None:
@@ -66,7 +66,8 @@ def _ending(output: tf.Tensor) -> Ending | None:
     attrs = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
     moved = op.graph.create_op(op.type, inputs, [output.dtype], attrs=attrs).outputs[0]
     moved.set_shape(output.shape)
-    return Ending(found[0].activation, moved, axis, [z for part in found for z in part.sources])
+    sources = {id(z): z for part in found for z in part.sources}
+    return Ending(found[0].activation, moved, axis, list(sources.values()))
 
 
 def is_unbounded(output: tf.Tensor) -> bool:

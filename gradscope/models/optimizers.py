@@ -6,7 +6,7 @@ from types import ModuleType
 import keras
 import tensorflow as tf
 
-from gradscope.models.dialect import keras_of
+from gradscope.models.dialect import batches_trained, keras_of
 
 
 def optimizer_classes(library: ModuleType) -> set[type]:
@@ -31,15 +31,14 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
 
 
 def schedule_of(optimizer: keras.Optimizer) -> Callable[[int], float]:
-    """The learning rate after some further steps."""
-    rate, done = (
-        _holder(optimizer)[_key(optimizer)],
-        int(tf.convert_to_tensor(optimizer.iterations)),
-    )
+    """The learning rate after some further updates. A schedule counts their batches."""
+    rate, done = _holder(optimizer)[_key(optimizer)], batches_trained(optimizer)
+    batches = getattr(optimizer, "gradient_accumulation_steps", None) or 1
     if is_scheduled(optimizer):
-        return lambda steps: float(rate(tf.constant(done + steps, tf.int64)))
+        return lambda steps: float(rate(tf.constant(done + steps * batches, tf.int64)))
     fixed = float(tf.convert_to_tensor(rate() if callable(rate) else rate))
-    return lambda _: fixed
+    decay = optimizer._initial_decay if _is_legacy(optimizer) else 0
+    return lambda steps: float(fixed / (1 + decay * (done + steps)))
 
 
 def is_scheduled(optimizer: keras.Optimizer) -> bool:
@@ -49,13 +48,46 @@ def is_scheduled(optimizer: keras.Optimizer) -> bool:
 
 def own_learning_rate(optimizer: keras.Optimizer) -> tf.Variable:
     """Put a variable in the place of its rate or schedule, for good."""
+    del _holder(optimizer)[_key(optimizer)]  # which fails if Keras keeps it elsewhere
     _holder(optimizer)[_key(optimizer)] = rate = tf.Variable(0.0, trainable=False)
+    if _is_legacy(optimizer):
+        optimizer._initial_decay *= 0  # it is a schedule too
     return rate
 
 
+def why_unbound(optimizer: keras.Optimizer) -> str | None:
+    """Why the curvature sets no limit on its rate, as the predicate of a sentence about it."""
+    kind = type(optimizer)
+    if kind.__name__ != "SGD" or not kind.__module__.startswith(("keras.", "tf_keras.")):
+        return "is not Keras's SGD"
+    for name in ("clipnorm", "clipvalue", "global_clipnorm", "gradient_transformers"):
+        if getattr(optimizer, name, None):
+            return f"has {name}"
+    if getattr(optimizer, "use_ema", False) and optimizer.ema_overwrite_frequency:
+        return "has ema_overwrite_frequency"
+    return None
+
+
+def sgd_limit(optimizer: keras.Optimizer, largest: float) -> float:
+    """The rate above which its steps grow along a direction of this curvature."""
+    momentum = momentum_of(optimizer)
+    gain = (1 + 2 * momentum * bool(optimizer.nesterov)) / (1 + momentum)
+    return 2 / (gain * largest + float(getattr(optimizer, "weight_decay", None) or 0))
+
+
+def momentum_of(optimizer: keras.Optimizer) -> float:
+    return float(tf.convert_to_tensor(optimizer.momentum))
+
+
+def _is_legacy(optimizer: keras.Optimizer) -> bool:
+    """Whether it is one of Keras 2's older optimisers."""
+    return any(base.__name__ == "OptimizerV2" for base in type(optimizer).__mro__)
+
+
 def _holder(optimizer: keras.Optimizer) -> dict[str, tf.Variable]:
-    return vars(optimizer).get("_hyper") or vars(optimizer)  # the first in Keras 2's legacy ones
+    found: dict[str, tf.Variable] = optimizer._hyper if _is_legacy(optimizer) else vars(optimizer)
+    return found
 
 
 def _key(optimizer: keras.Optimizer) -> str:
-    return "learning_rate" if "_hyper" in vars(optimizer) else "_learning_rate"
+    return "learning_rate" if _is_legacy(optimizer) else "_learning_rate"

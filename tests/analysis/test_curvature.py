@@ -90,8 +90,9 @@ def test_eigenvalues_and_traces(units, matrix, tmp_path):
     starts = np.cumsum([0] + [np.prod(weight.shape) for weight in model.weights[:-1]])
     miss = np.abs(table["trace"] - np.add.reduceat(explicit.diagonal(), starts))
     assert (miss <= 4 * table["standard_error"] + 1e-5).all()
-    assert f"2/λ = {2 / want[0]:.3g}" in " ".join(repr(result).split())
-    assert result.records["stability"]["limit"] == pytest.approx(3 / want[0], 1e-3)
+    if matrix == "hessian":
+        assert f"2/λ = {2 / want[0]:.3g}" in " ".join(repr(result).split())
+        assert result.records["rate_limit"] == pytest.approx(3 / want[0], 1e-3)
     assert "2/λ" in gradscope.report(result, tmp_path / "r.html").read_text("utf-8")
 
 
@@ -139,6 +140,30 @@ def test_cg_solves_the_damped_matrix(units):
     found = gradscope.influence(model, (X, Y), query=(X[:1], Y[:1]), **options)
     oracle.assert_close(found["scores"], want[:1], 1e-3)
     oracle.assert_close(gradscope.rank(model, (X, Y), **options)["self_influence"], want.diagonal())
+
+
+@pytest.mark.parametrize(("method", "width"), [("cg", 3), ("cg", 60), ("ekfac", 3)])
+def test_influence_in_ridge_regression_is_what_refitting_gives(method, width):
+    x, y = floats(width, rows=401).astype(float), floats(1, rows=401, seed=1)
+    (query, x), (wanted, y) = np.split(x, [1]), np.split(y, [1])
+
+    def fitted(rows):
+        return np.linalg.solve(x[rows].T @ x[rows] + 800 * np.eye(width), x[rows].T @ y[rows])
+
+    best, others = fitted(slice(None)), [fitted(np.arange(400) != row) for row in range(400)]
+    dense = layers.Dense(1, use_bias=False, kernel_regularizer=keras.regularizers.L2(2.0))
+    model = keras.Sequential([keras.Input((width,)), dense])
+    model.compile(loss="mse")
+    model.set_weights([best])
+    options = {"method": method, "damping": 1e-6}
+    result = gradscope.influence(model, (x, y), query=(query, wanted), **options)
+    rises = (query @ np.hstack(others) - wanted) ** 2 - (query @ best - wanted) ** 2
+    oracle.assert_close(result["scores"], rises, 0.08)
+    assert "predicted" not in repr(result)
+    if width == 3:
+        rises = (np.sum(x * np.hstack(others).T, 1, keepdims=True) - y) ** 2 - (x @ best - y) ** 2
+        ranked = gradscope.rank(model, (x, y), **options)
+        oracle.assert_close(ranked["self_influence"], rises[:, 0], 0.02)
 
 
 def explicit_ekfac(model, x, damping):

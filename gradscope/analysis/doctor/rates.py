@@ -10,6 +10,7 @@ from gradscope.analysis.chance import LEARNT
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.doctor.trials import SHORT, Trial, Trials, Values
 from gradscope.errors import GradscopeError
+from gradscope.models.optimizers import sgd_limit, why_unbound
 
 TINY_UPDATE, MOST_STEPS = 1e-5, 5000  # the steps that a tenth of the chance loss would take
 LARGE_UPDATE, _DECADES = 0.1, 8
@@ -113,16 +114,11 @@ def _rate(trials: Trials, own: Trial) -> str:
 
 def _limit(trials: Trials) -> str:
     """What the curvature allows, for the one optimiser that it bounds so simply."""
-    from gradscope.analysis.curvature import eigenvalues, stability  # SciPy is slow to import
-    from gradscope.operators import Operator
+    from gradscope.analysis.curvature import sharpness  # SciPy is slow to import
 
-    if type(trials.optimizer).__name__ == "SGD" and trials.long > SHORT:
+    if not why_unbound(trials.optimizer) and trials.long > SHORT:
         with suppress(GradscopeError), np.errstate(all="ignore"):
-            feeds = trials.feeds[:2]
-            operator = Operator(
-                trials.engine, tuple(trials.weights), "hessian", lambda _: feeds, feeds[0]
-            )
-            found = stability(float(eigenvalues(operator, 1, 0)[0]), trials.engine.network.model)
-            if limit := found.get("limit"):
+            if (largest := sharpness(trials.engine, trials.feeds[0])) > 0:
+                limit = sgd_limit(trials.optimizer, largest)
                 return f" By the curvature, steps are unstable above {limit:.2g}."
     return ""

@@ -19,7 +19,7 @@ from gradscope.engine.factors import Outer, Scattered
 from gradscope.engine.request import Request, Results
 from gradscope.models.forward import Feed
 from gradscope.models.loading import load_weights_into
-from gradscope.operators import not_finite
+from gradscope.operators import Penalty, not_finite
 from gradscope.run.job import Job, Step, as_arrays
 from gradscope.run.passes import Arrays, Passes
 from gradscope.run.reducers import Sum
@@ -27,6 +27,7 @@ from gradscope.run.setup import Setup
 
 MOST_ENTRIES = 5000  # along a side of a covariance: 200 MB, and half a minute to decompose
 _SIDES = ("left", "right")
+_DRAWS = 32
 _BLOCK = 2**23  # values of rows' gradients that are formed at once
 
 
@@ -93,13 +94,46 @@ def fit(
     return found | passes.kept(diagonals)
 
 
+def with_penalty(fitted: Arrays, penalty: Penalty, seed: int) -> Arrays:
+    """With the penalty's Hessian added to the diagonals, by Hutchinson's estimate in each basis.
+
+    One draw is exact for L1 and L2, whose Hessians are multiples of the identity.
+    """
+    random, size = np.random.default_rng(seed), penalty.shape[0]
+    diagonals = {name: fitted["diagonal", name] for name in penalty.penalised}
+
+    def draw() -> dict[str, np.ndarray]:
+        vector = random.choice([-1, 1], size).astype(penalty.dtype)
+        parts, signs = penalty.split(vector), {}
+        for name, diagonal in diagonals.items():
+            signs[name] = parts[name].reshape(1, *diagonal.shape).copy()
+            parts[name][...] = np.reshape(
+                rotated(signs[name], fitted, name, True), parts[name].shape
+            )
+        products = penalty.split(penalty @ vector)
+        return {
+            name: (sign * np.asarray(rotated(products[name].reshape(sign.shape), fitted, name)))[0]
+            for name, sign in signs.items()
+        }
+
+    sums = draw() if diagonals else {}
+    even = all(np.ptp(values) <= 1e-3 * np.abs(values).max() for values in sums.values())
+    count = 1 if even else _DRAWS
+    for _ in range(count - 1):
+        sums = {name: sums[name] + values for name, values in draw().items()}
+    return fitted | {
+        ("diagonal", name): diagonals[name] + np.maximum(values / count, 0)
+        for name, values in sums.items()
+    }
+
+
 def mean_eigenvalue(fitted: Arrays) -> float:
     diagonals = [values for key, values in fitted.items() if key[0] == "diagonal"]
     return float(sum(d.sum(dtype=float) for d in diagonals) / sum(d.size for d in diagonals))
 
 
 def solved(fitted: Arrays, damping: float, results: Results) -> dict[str, np.ndarray]:
-    """(G + λI)⁻¹ times each row's gradient."""
+    """The damped inverse times each row's gradient."""
     found = {}
     for name, form in forms(results).items():
         diagonal = fitted["diagonal", name]

@@ -1,17 +1,22 @@
-"""(G + λI)⁻¹ for `influence` and `rank`: by EK-FAC, or solved by SciPy."""
+"""(G + P + λI)⁻¹ for `influence` and `rank`: by EK-FAC, or solved by SciPy.
+
+G is the Gauss-Newton matrix, P the weight penalty's Hessian, and λ the damping.
+"""
+
+from functools import cached_property
 
 import numpy as np
 import scipy.linalg
 from scipy.sparse import identity
-from scipy.sparse.linalg import aslinearoperator, cg
+from scipy.sparse.linalg import LinearOperator, aslinearoperator, cg
 
 from gradscope.analysis.curvature import operator_for, traces
 from gradscope.analysis.examples import ekfac
 from gradscope.analysis.examples.inner import dense_rows
-from gradscope.engine.curvature import MOST_COLUMNS, columns, has_gauss_newton
+from gradscope.engine.curvature import MOST_COLUMNS, has_gauss_newton, width
 from gradscope.engine.request import Results
 from gradscope.errors import GradscopeError, listing
-from gradscope.operators import not_finite, stand_in
+from gradscope.operators import Penalty, not_finite, stand_in
 from gradscope.run.passes import Arrays, Passes
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
@@ -27,43 +32,69 @@ class Inverse:
     def __init__(self, setup: Setup, weights: tuple[str, ...], state: Arrays) -> None:
         self._setup, self._weights, self.state = setup, weights, state
         self.damping, self._rows = float(state["damping",]), len(setup.data)
-        self._by_ekfac = any(key[0] == "diagonal" for key in state)
 
     def times(self, results: Results) -> Results:
-        if self._by_ekfac:
-            found = ekfac.solved(self.state, self.damping, results)
-        else:
-            found = self._solved(results)
-        return Results(
-            results.loss, per_example={n: rows / self._rows for n, rows in found.items()}
-        )
+        found = {name: rows / self._rows for name, rows in self._solved(results).items()}
+        return Results(results.loss, per_example=found)
 
     def self_influence(self, results: Results) -> np.ndarray:
-        if self._by_ekfac:
-            return ekfac.self_influence(self.state, self.damping, results) / self._rows
+        raise NotImplementedError
+
+    def _solved(self, results: Results) -> dict[str, np.ndarray]:
+        raise NotImplementedError
+
+
+class ByEkfac(Inverse):
+    def self_influence(self, results: Results) -> np.ndarray:
+        return ekfac.self_influence(self.state, self.damping, results) / self._rows
+
+    def _solved(self, results: Results) -> dict[str, np.ndarray]:
+        return ekfac.solved(self.state, self.damping, results)
+
+
+class BySolving(Inverse):
+    """With the state's Cholesky factor if it has one, and else by conjugate gradients."""
+
+    def self_influence(self, results: Results) -> np.ndarray:
         solved, forms = self.times(results).per_example, ekfac.forms(results)
         products = (dense_rows(forms[name]) * dense_rows(solved[name]) for name in forms)
         return np.asarray(sum(product.sum(axis=1, dtype=float) for product in products))
 
     def _solved(self, results: Results) -> dict[str, np.ndarray]:
         forms = ekfac.forms(results)
-        operator = operator_for(self._setup, self._weights, "ggn", "Conjugate gradients")
         rows = np.hstack([dense_rows(forms[name]) for name in self._weights]).astype(float)
         if ("factor",) in self.state:
-            rows = scipy.linalg.cho_solve(
-                (self.state["factor",], True), rows.T, check_finite=False
-            ).T
-            return operator.split(rows.astype(operator.dtype))
-        damped = operator + self.damping * aslinearoperator(identity(operator.shape[0]))
-        for row in rows[:]:
-            if np.isfinite(row).all():
-                row[:], unfinished = cg(damped, row.copy(), rtol=_TOLERANCE, maxiter=_MOST_STEPS)
-                if unfinished:
-                    raise GradscopeError(
-                        f"conjugate gradients did not converge in {_MOST_STEPS:,} steps.\n"
-                        f"A --damping above {self.damping:.3g} takes fewer."
-                    )
-        return operator.split(rows.astype(operator.dtype))
+            factor = self.state["factor",], True
+            rows = scipy.linalg.cho_solve(factor, rows.T, check_finite=False).T
+        else:
+            rows = np.array([self._iterated(r) if np.isfinite(r).all() else r for r in rows])
+        return self._penalty.split(rows.astype(self._penalty.dtype))
+
+    def _iterated(self, row: np.ndarray) -> np.ndarray:
+        found, unfinished = cg(self._damped, row, rtol=_TOLERANCE, maxiter=_MOST_STEPS)
+        if unfinished:
+            raise GradscopeError(
+                f"conjugate gradients did not converge in {_MOST_STEPS:,} steps.\n"
+                f"A --damping above {self.damping:.3g} takes fewer."
+            )
+        return np.asarray(found)
+
+    @cached_property
+    def _penalty(self) -> Penalty:
+        return _penalty(self._setup, self._weights)
+
+    @cached_property
+    def _damped(self) -> LinearOperator:
+        operator = operator_for(self._setup, self._weights, "ggn", "Conjugate gradients")
+        damping = self.damping * aslinearoperator(identity(operator.shape[0]))
+        return operator + self._penalty + damping
+
+
+INVERSES: dict[str, type[Inverse]] = {"ekfac": ByEkfac, "cg": BySolving}
+
+
+def _penalty(setup: Setup, weights: tuple[str, ...]) -> Penalty:
+    return Penalty(setup.engine, weights, setup.engine.feed(setup.first()))
 
 
 def prepare(
@@ -77,6 +108,7 @@ def prepare(
     title: str,
 ) -> Arrays:
     """The state of an `Inverse` that will be applied to this many gradients."""
+    penalty = _penalty(setup, weights)
 
     def damped(mean: float) -> Arrays:
         if not np.isfinite(mean):
@@ -93,23 +125,27 @@ def prepare(
             return damped(
                 1.0 if damping else traces(operator, setup.options["seed"]).sum(1).mean() / size
             )
-        matrix = np.zeros((size, size))
+        matrix, trace = np.zeros((size, size)), 0.0
         for number, row in enumerate(matrix):
-            row[number] = 1
-            row[:] = operator @ row
-        state = damped(np.trace(matrix) / size)
+            unit = np.eye(1, size, number)[0]
+            row[:] = operator @ unit
+            trace += row[number]
+            row += penalty @ unit
+        state = damped(trace / size)
         matrix[np.diag_indices(size)] += state["damping",]
         try:
             return state | {("factor",): scipy.linalg.cholesky(matrix.T, True, overwrite_a=True)}
         except ValueError as error:
             raise GradscopeError(
-                f"--damping {state['damping',]:.3g} is lost in G's rounding. Give a larger one."
+                f"the curvature is not positive with --damping {state['damping',]:.3g}. "
+                "Give a larger one."
             ) from error
 
     if method == "cg":
         return passes.kept(for_solving)
     fitted = ekfac.fit(passes, setup, weights, checkpoint, title)
-    return fitted | damped(ekfac.mean_eigenvalue(fitted))
+    state = damped(ekfac.mean_eigenvalue(fitted))
+    return ekfac.with_penalty(fitted, penalty, setup.options["seed"]) | state
 
 
 def describe(
@@ -133,8 +169,7 @@ def describe(
                 f"With no factors, or too large, so diagonal: {listing(kinds['diagonal'], 4)}."
             )
         objective = setup.engine.objective
-        widths = [output.shape != (1,) for output in objective.signature().outputs if output.loss]
-        if has_gauss_newton(objective) and columns(objective) == 1 and any(widths):
+        if has_gauss_newton(objective) and width(objective) > MOST_COLUMNS:
             writer.note(
                 f"With over {MOST_COLUMNS} outputs, G rests on one random draw for each row."
             )

@@ -1,7 +1,7 @@
 """What `rank` and `influence` share: scores from weight gradients, and the best rows by them."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -10,7 +10,7 @@ import numpy as np
 from gradscope.analysis import describe
 from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
 from gradscope.analysis.examples.snapshots import Snapshots
-from gradscope.engine.request import Form, Request
+from gradscope.engine.request import Curvature, Form, Request
 from gradscope.errors import GradscopeError, check_choice, check_positive, listing
 from gradscope.models.loading import copy_model, open_model
 from gradscope.models.patterns import Patterns, choose_weights
@@ -86,6 +86,7 @@ class Scoring(Job):
         self.snapshots = Snapshots(self.engine, checkpoints)
         self.predictions = setup.predictions
         self._left_out: dict[str, str] = {}
+        self._inverses: dict[int, Inverse] = {}
         if not (form or project):  # the loss alone
             self.program = setup.program(self.predictions.request)
             return
@@ -93,8 +94,8 @@ class Scoring(Job):
             self.engine.names, weights, setup.options["include_frozen"]
         )
         forms: list[Form] = [form, "norms"] if form == "kronecker" else [form] if form else []
-        request = Request(chosen, frozenset(forms), None if method == "dot" else "balanced")
-        self.program = setup.program(replace(request, project=project))
+        curvature: Curvature | None = None if method == "dot" else "balanced"
+        self.program = setup.program(Request(chosen, frozenset(forms), curvature, project=project))
         reasons = self.program.plan.remarks.no_gradient
         if len(reasons) == len(chosen):
             raise GradscopeError(
@@ -136,9 +137,12 @@ class Scoring(Job):
         """At a snapshot, once prepared."""
         if not self._states:
             return None
-        from gradscope.analysis.examples.inverse import Inverse
+        if number not in self._inverses:
+            from gradscope.analysis.examples.inverse import INVERSES
 
-        return Inverse(self.setup, self._measured, self._states[number])
+            kind = INVERSES[self.method]
+            self._inverses[number] = kind(self.setup, self._measured, self._states[number])
+        return self._inverses[number]
 
     @property
     def _measured(self) -> tuple[str, ...]:
