@@ -5,7 +5,9 @@ import builtins
 import inspect
 import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypedDict, Union
 
 if TYPE_CHECKING:
@@ -65,7 +67,7 @@ class OptionsButOutput(TypedDict, total=False):
     slice: str | builtins.slice | None
     """Use these rows of the data, such as 0:256."""
     rows: Rows | None
-    """Use these rows, by number or name, such as 59,37,5; or wrong, the misclassified ones."""
+    """Use these rows, by number or name, such as 59,37 or name:7; or wrong: misclassified ones."""
     sample: int | None
     """Use this many rows, drawn at random."""
     seed: int
@@ -81,7 +83,9 @@ class OptionsButOutput(TypedDict, total=False):
     training: bool
     """Turn dropout on, with a fresh mask for each row."""
     force: bool
-    """Replace the output even if it is not a gradscope result."""
+    """Replace the output even if it is not this command's result. Never a model or an input."""
+    samples: bool
+    """Keep a few rows of the data in the result, to show beside the answers. Default: yes."""
     resume: bool
     """Carry on from where the same run was interrupted."""
     workers: int | None
@@ -94,7 +98,7 @@ class OptionsButOutput(TypedDict, total=False):
 
 class Options(OptionsButOutput, total=False):
     output: File | None
-    """The result file. An earlier result there is replaced."""
+    """The result file. An earlier result of the same command is replaced."""
 
 
 class _Arguments(TypedDict):
@@ -121,4 +125,27 @@ DEFAULTS: dict[str, object] = {
     **{name: False if kind is bool else None for name, kind in Options.__annotations__.items()},
     "seed": 0,
     "of": "loss",
+    "samples": True,
 }
+
+# These take a file. The others take the name of an array, which may be a .npy file.
+_FILES = ("code", "classes", "vocabulary", "baseline", "query", "checkpoints")
+_ARRAYS = ("x", "y", "sample_weight", "id", "by", "query_x", "query_y")
+
+
+def named_files(options: Mapping[str, object]) -> list[Path]:
+    """What may be a file among the options, such as y.npy in --y out=y.npy."""
+    found = []
+    for name in (*_FILES, *_ARRAYS):
+        given = options.get(name)
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if not isinstance(value, str | os.PathLike):
+                continue
+            text = os.fspath(value)
+            if name == "code":
+                text = re.sub(r":\w+$", "", text)
+            if name in _ARRAYS:
+                text = text.split("=", 1)[-1]
+            if name in _FILES or text.lower().endswith(".npy") or os.path.isfile(text):
+                found.append(Path(os.path.expanduser(text)))
+    return found

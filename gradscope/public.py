@@ -39,6 +39,8 @@ def as_keywords(message: str) -> str:
         name, value = "output" if match[2] else (match[1] or "").replace("-", "_"), match[3] or ""
         if not name:
             return match[0]
+        if name.startswith("no_"):
+            return f"{name.removeprefix('no_')}=False {value}".rstrip()
         if name in _SWITCHES or options.DEFAULTS.get(name) is False:
             return f"{name}=True {value}".rstrip()
         plain = re.fullmatch(r"'.*'|[\d./]*|[A-Z]", value)

@@ -13,7 +13,7 @@ from tests.display import results
 ROOT = Path(__file__).parents[1]
 LAYERS = """
     cli display analysis run scope symbolic operators coupling caveats binding engine
-    models data store hdf5 device machine spec public progress text options errors
+    data store models hdf5 device machine spec public progress text options errors
 """.split()  # noqa: SIM905
 
 

@@ -44,4 +44,6 @@ class AtSites(Job):
     def keep_first_rows(self, writer: Writer) -> None:
         data, positions = self.setup.data, range(min(len(self.setup.data), _SHOWN_ROWS))
         keep_samples(writer, self.setup, positions)
+        for port, field in zip(self.engine.signature.inputs, data.fields[0], strict=True):
+            writer.describe(("input", port.name), feature_names=field.columns)
         writer.record("explained", [self.setup.predictions.describe(data, n) for n in positions])

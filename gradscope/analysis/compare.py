@@ -132,8 +132,9 @@ class Compare(Job):
         labels = self.setup.predictions.labels(self.setup.data, rows)
         if not all(isinstance(label, int | str) for label in labels):
             raise GradscopeError(
-                "--by class needs a classifier, and labels with one class a row.\n"
-                "Use --by output, or name a column or an array of groups."
+                "--by class needs a classifier, and labels with one class a row that "
+                "are numbered as the model's. --classes gives that order.\n"
+                "Or use --by output, or name a column or an array of groups."
             )
         return np.array(list(map(str, labels)), object)
 

@@ -50,7 +50,7 @@ def curvature(
     check_choice("matrix", matrix, get_args(Matrix))
     check_count("top", top)
     with (
-        Setup(model, data, parse(options), optimizer=True) as setup,
+        Setup(model, data, parse(options), optimizer=True, about_training=True) as setup,
         setup.writer("curvature", {"matrix": matrix, "top": top, "weights": weights}) as writer,
     ):
         engine, seed = setup.engine, setup.options["seed"]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gradscope.data import is_data
+from gradscope.display.export import is_export
 from gradscope.errors import GradscopeError, listing, nearest
 from gradscope.models.loading import is_model, is_weights
 from gradscope.store.reader import is_result
@@ -20,10 +21,14 @@ def discover(
     *,
     code: str | None,
     needs_data: bool,
-    taken: Iterable[str],
+    taken: Iterable[Path],
+    query: str | None,
     note: Callable[[str], None],
 ) -> tuple[Path, Path | None]:
-    """The model and the data. `taken` are files that options name, which cannot be either."""
+    """The model and the data. `taken` are files that options name, which cannot be either.
+
+    Only the query may be the data too, where there is no other.
+    """
     first = None if model is None else _existing(model, "file" if data is None else "model")
     second = None if data is None else _existing(data, "data")
     named_as_data = first and first.suffix.lower() in _DATA_SUFFIXES and not is_model(first)
@@ -49,7 +54,9 @@ def discover(
 
     second = second or _from_environment("data", note)
     if second is None:
-        found = _here(_only_data, used)
+        found = [path for path in _here(_only_data, used) if not is_export(path)]
+        if query and not found:
+            found = [path for path in _here(_only_data, set()) if path.samefile(query)]
         if needs_data or len(found) == 1:
             second = _only(found, "data", note)
         elif found:

@@ -63,6 +63,13 @@ SECTIONS = {
     "Output": [
         _option("-o", "--output", metavar="FILE", type=click.Path(path_type=Path, readable=False)),
         _flag("--force"),
+        _option(
+            "--no-samples",
+            "samples",
+            flag_value=False,
+            default=None,
+            help="Keep rows of the data out of the result.",
+        ),
         _flag("--resume"),
         _flag("--json", help="Print one JSON object in place of the table."),
         _flag("-q", "--quiet", help="No progress, and no table for a result that is written."),

@@ -14,7 +14,8 @@ from gradscope.cli.program import printing
     help="The page. An earlier report there is replaced. Default: report.html.",
 )
 @click.option("--force", is_flag=True, help="Replace FILE even if it is not a gradscope report.")
-def report(results: tuple[str, ...], output: str, force: bool) -> None:
+@click.option("--no-samples", is_flag=True, help="Keep rows of the data out of the page.")
+def report(results: tuple[str, ...], output: str, force: bool, no_samples: bool) -> None:
     """Make one self-contained HTML page from result files.
 
     \b
@@ -25,6 +26,15 @@ def report(results: tuple[str, ...], output: str, force: bool) -> None:
     from gradscope.errors import size_text
     from gradscope.text import safe
 
-    path = gradscope.report(results, output, force=force)
+    path = gradscope.report(results, output, force=force, samples=not no_samples)
     with printing():
         click.echo(safe(f"Report: {path} ({size_text(path.stat().st_size)})"))
+        if not no_samples and any(map(_holds_samples, results)):
+            click.echo("It holds some rows of the data. To leave them out, use --no-samples.")
+
+
+def _holds_samples(path: str) -> bool:
+    from gradscope.store.result import holds_samples
+
+    with gradscope.open(path) as result:
+        return holds_samples(result)

@@ -11,11 +11,10 @@ import click
 
 import gradscope
 from gradscope.cli.program import printing
+from gradscope.options import named_files
 
 if TYPE_CHECKING:
     from gradscope.store import Result
-
-_FILE_OPTIONS = ("sample_weight", "baseline", "query", "id", "classes", "vocabulary")
 
 
 def run(
@@ -45,16 +44,18 @@ def run(
         given.pop("data", None),
         code=given.get("code"),
         needs_data=needs_data,
-        taken=_named_files(given),
+        taken=named_files(given),
+        query=given.get("query"),
         note=progress.note if progress else lambda text: None,
     )
+    command = str(click.get_current_context().command.name)
     if writes:
-        command = click.get_current_context().command.name
         given.setdefault("output", Path(f"{Path(os.path.abspath(model)).stem}.{command}.h5"))
     if output := given.get("output"):
         given["output"] = output = Path(os.path.expanduser(output))
         with writing(output):
-            check_target(output, filter(None, (model, data)), given["force"])
+            read = [model, *filter(None, [data]), *filter(os.path.isfile, named_files(given))]
+            check_target(output, read, given["force"], command)
 
     try:
         # What the user's own code prints must not end up in the table or the JSON.
@@ -68,12 +69,6 @@ def run(
     with result:
         _print(result, as_json, quiet, progress.said if progress else ())
     return result
-
-
-def _named_files(given: dict[str, Any]) -> list[str]:
-    """What may be a file among the options, such as y.npy in --y out=y.npy."""
-    others = [given[name] for name in _FILE_OPTIONS if name in given]
-    return [str(value).rpartition("=")[2] for value in [*given.get("y", []), *others]]
 
 
 def _print(result: "Result", as_json: bool, quiet: bool, said: Collection[str]) -> None:

@@ -34,7 +34,10 @@ def aligned(fields: list[Slot], like: Fields, log: Log) -> list[Slot]:
                 log.warn(f"{field.label}: matched by position, as only one table has a header.")
             continue
         found[number] = replace(
-            field, array=Reordered(field.array, _order(field, other)), columns=other.columns
+            field,
+            array=Reordered(field.array, _order(field, other)),
+            columns=other.columns,
+            guessed=(),
         )
         log.note(f"{field.label}: matched by name to the training data's")
     return found

@@ -150,7 +150,7 @@ class Data:
         self.fields, self.index, self.files, self._names = fields, index, tuple(files), names
         self.class_names = given or next((f.classes for f in y if f and f.classes), None)
         # The labels to show beside a prediction, even where the objective reads none.
-        self.truth = next(filter(None, y), None)
+        self.labels = y
         self.groups: Array | None = None
         self.notes, self.warnings, self.close = log.notes, log.warnings, close
         self.log, self._scale, self._live = log, scale, live
@@ -165,6 +165,19 @@ class Data:
 
     def __len__(self) -> int:
         return len(self.index)
+
+    @property
+    def total(self) -> int:
+        """The number of rows to choose from, as far as the source has been read."""
+        return self.fields[0][0].array.shape[0]
+
+    @property
+    def truth(self) -> Field | None:
+        return next(filter(None, self.labels), None)
+
+    def forget_classes(self) -> None:
+        """Show numbers, where the names' order may not be the model's."""
+        self.labels, self.class_names = [None] * len(self.labels), None
 
     def read(self, start: int, stop: int) -> Batch:
         """The chosen rows at positions start to stop."""
@@ -183,6 +196,16 @@ class Data:
         starts = np.linspace(0, max(0, len(self) - count // 4), 4).astype(int)
         positions = np.unique(starts[:, None] + np.arange(count // 4))
         return self._read(self.index[positions[positions < len(self)]])
+
+    def any_rows(self, rows: np.ndarray) -> Batch:
+        """Rows that need not be chosen ones, so nothing is said about them."""
+        with reading("the data"):
+            return _batch(rows, (self._x, self._y, self._weights), Log(), scan=False)
+
+    def input_rows(self, number: int, rows: np.ndarray) -> np.ndarray:
+        """As `any_rows`, for one input."""
+        with reading("the data"):
+            return self._x[number].read(rows, Log(), scan=False)
 
     def _read(self, rows: np.ndarray) -> Batch:
         with reading("the data"):

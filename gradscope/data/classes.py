@@ -8,7 +8,7 @@ from gradscope.data import limits
 from gradscope.data.arrays import Array, Field, as_text, is_text
 from gradscope.data.inputs import fitted, require_whole
 from gradscope.data.log import Log, Place
-from gradscope.errors import GradscopeError, listing
+from gradscope.errors import Doubt, GradscopeError, listing
 from gradscope.spec import Output
 
 
@@ -78,7 +78,7 @@ def _in_order(field: Field, names: tuple[str, ...]) -> Field:
                 "Spell the classes alike, or list them all with --classes."
             )
         numbers.append(names.index(name) if name in names else int(name))
-    return replace(field, array=Renumbered(field.array, numbers), classes=names)
+    return replace(field, array=Renumbered(field.array, numbers), classes=names, ordered=True)
 
 
 def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log: Log) -> Field:
@@ -91,19 +91,26 @@ def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log:
         field = _in_order(field, names)
     elif field.classes:
         numbering = listing(f"{name!r} = {number}" for number, name in enumerate(field.classes))
-        log.note(f"{field.label}: classes are numbered in sorted order: {numbering}")
+        order = "their own" if field.ordered else "sorted"
+        log.note(f"{field.label}: classes are numbered in {order} order: {numbering}")
         if gaps := {"NA", "N/A", "#N/A", "n/a", "nan", "NaN", "?"} & set(field.classes):
             log.warn(
                 f"{field.label}: {min(gaps)!r} counts as a class, but may mark a missing label."
             )
-        if width and spec.loss != "other":
-            check_classes(field.label, field.classes, max(width, 2), log)
+        if expected := spec.classes if spec.loss == "other" else width and max(width, 2):
+            if len(field.classes) < expected:
+                raise Doubt(
+                    f"{field.label} names {len(field.classes)} of the model's {expected} classes "
+                    f"({listing(map(repr, field.classes))}), so their numbers are unknown.\n"
+                    "List all the classes in the model's order with --classes."
+                )
+            check_classes(field.label, field.classes, expected, log)
     single = fitted(field.array.shape[1:], ()) is not None and len(spec.shape) == 1
     wants_rows = bool(field.classes) or (field.flat and spec.loss == "categorical")
     if single and wants_rows and width and width > 1 and spec.loss not in ("sparse", "other"):
         log.note(f"{field.label}: class numbers are read as one-hot rows")
         field = replace(field, array=OneHot(field, width))
-    return replace(field, classes=field.classes or names)
+    return replace(field, classes=field.classes or names, ordered=field.ordered or bool(names))
 
 
 def check_classes(label: str, names: tuple[str, ...], expected: int, log: Log) -> None:
@@ -114,4 +121,4 @@ def check_classes(label: str, names: tuple[str, ...], expected: int, log: Log) -
             "Look for a misspelt name, or give class numbers as labels."
         )
     if len(names) < expected:
-        log.warn(f"{counts}, so their numbers may not be the model's. List all with --classes.")
+        log.warn(f"{counts}, so the last ones go by their numbers.")

@@ -230,7 +230,12 @@ class Columns(Contents, ABC):
         dtype = "object" if text else "float32" if single else "float64"
         array = self.array(columns, shape, dtype, log)
         return Field(
-            self._label(columns), array, self._offer("--x"), True, columns=self._named(columns)
+            self._label(columns),
+            array,
+            self._offer("--x"),
+            flat=True,
+            columns=self._named(columns),
+            guessed=() if self.options.x else tuple(self.names[column] for column in columns),
         )
 
     def _field(self, columns: list[int], log: Log) -> Field:

@@ -58,6 +58,9 @@ class Contents:
         missing = f"none are found in {self.name}.\n{self._offer('--y KEY or --y FILE.npy')}"
         return Selection(x, y, weights, missing, names, groups)
 
+    def by_number(self) -> None:
+        """Refuse, if a row's number would not find the same example in the next run."""
+
     def field(self, key: str) -> Field:
         """The array that the user named: a key, or a .npy file beside the data."""
         found = keys.spelled(self.arrays, [key], self.options.split or "")
@@ -132,7 +135,7 @@ class Contents:
         specs = inputs or [Input("input")]
         # Labels named by the user tell which split is meant.
         implied = [keys.qualifier(key) for key in self.options.y if key in self.arrays]
-        usual = ["", *(group[0] for group in keys.SPLITS)]
+        usual = ["", *keys.preferred(self.options.about_training)]
         splits = [self.options.split] if self.options.split else [*implied, *usual]
         found = {split: hit for split in splits if (hit := self._inputs_in(split, specs))}
         if not found and not self.options.split and len(specs) == 1:

@@ -18,6 +18,12 @@ SPLITS = (
 SPLIT_NAMES = tuple(name for group in SPLITS for name in group)
 
 
+def preferred(about_training: bool) -> list[str]:
+    """The splits to look for, where none is named."""
+    names = [group[0] for group in SPLITS]
+    return names[::-1] if about_training else names
+
+
 def plain(key: str) -> str:
     """A key without letter case or separators: X_test, xTest and x/test are alike."""
     return re.sub(r"[\s_./-]+", "", key).casefold()

@@ -1,15 +1,12 @@
-"""The data and slice options, and the rows that they choose."""
+"""The data and slice options."""
 
 import builtins
 import math
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from gradscope.data import limits
-from gradscope.data.arrays import Array, as_text
-from gradscope.data.log import Log
 from gradscope.errors import GradscopeError
 from gradscope.options import ClassWeight, Keys, Rows
 
@@ -34,6 +31,7 @@ class DataOptions:
     classes: Keys | None = None
     vocabulary: Keys | None = None
     rows: Rows | None = None
+    about_training: bool = False  # so the training split is meant, where there are several
 
 
 def parse_scale(scale: float | str | None) -> float | None:
@@ -89,66 +87,3 @@ def check_options(options: DataOptions) -> None:
     for name, value, least in (("sample", options.sample, 1), ("seed", options.seed, 0)):
         if value is not None and not (isinstance(value, int | np.integer) and value >= least):
             raise GradscopeError(f"--{name} must be a whole number from {least} up, not {value!r}.")
-
-
-def wants_wrong(options: DataOptions) -> bool:
-    return isinstance(options.rows, str) and options.rows == "wrong"
-
-
-def sampled(rows: np.ndarray, options: DataOptions) -> np.ndarray:
-    count = min(len(rows), options.sample or len(rows))
-    return rows[np.sort(np.random.default_rng(options.seed).choice(len(rows), count, False))]
-
-
-def _listed(given: Rows, among: range, names: Array | None, name: str) -> np.ndarray:
-    items = given.split(",") if isinstance(given, str) else np.ravel(given).tolist()
-    items = [as_text(str(item)).strip() for item in items]
-    numbers = {int(item) for item in items if item.isdecimal()}
-    unknown = {item for item in items if not item.isdecimal()}
-    for rows, values in names.blocks(among) if names and unknown else ():
-        found = {
-            row: text for row, text in zip(rows.tolist(), values, strict=True) if text in unknown
-        }
-        numbers, items = numbers | found.keys(), [n for n in items if n not in found.values()]
-    if wrong := [n for n in items if not n.isdecimal() or int(n) not in among] or (
-        [""] if not numbers else []
-    ):
-        span = f"the rows of {name} to choose from are {among[0]:,} to {among[-1]:,}"
-        raise GradscopeError(
-            f"--rows cannot hold {wrong[0]!r}: {span}.\n"
-            "Give row numbers or names with commas between them, or --rows wrong."
-        )
-    return np.array(sorted(numbers))
-
-
-def choose_rows(
-    total: int, options: DataOptions, name: str, names: Array | None, log: Log
-) -> np.ndarray:
-    """Row numbers in ascending order: the slice, those of it that are listed, then a sample.
-
-    Which rows are wrong takes the model, so that choice and its sample come later.
-    """
-    wanted = parse_slice(options.slice)
-    rows = range(total)[wanted]
-    if not rows:
-        raise GradscopeError(
-            f"--slice {options.slice} chooses no rows: {name} has {total:,}, numbered from 0."
-        )
-    if wanted.stop is not None and wanted.stop > total:
-        log.note(f"{name} has only {total:,} rows, so the slice ends there")
-    if wants_wrong(options):
-        options = replace(options, sample=None)
-    elif options.rows is not None:
-        return sampled(_listed(options.rows, rows, names, name), options)
-    count = min(len(rows), options.sample or len(rows))
-    if count > limits.ROWS:
-        raise GradscopeError(
-            f"{count:,} rows of {name} are chosen, and the limit is {limits.ROWS:,} a run.\n"
-            "Choose fewer with --slice or --sample."
-        )
-    if count < len(rows):
-        picks = np.random.default_rng(options.seed).choice(len(rows), count, replace=False)
-        return rows.start + np.sort(picks).astype(np.int64) * rows.step
-    if options.sample is not None and options.sample > count:
-        log.note(f"--sample {options.sample} asks for more than the {count:,} rows: using them all")
-    return np.fromiter(rows, np.int64, count)

@@ -32,6 +32,9 @@ class Preprocessed(Contents):
         vars(self).update(vars(raw))
         self._raw, self._preprocessor = raw, preprocessor
 
+    def by_number(self) -> None:
+        self._raw.by_number()
+
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         chosen = self._raw.select(_TEXT, outputs, log)
         [texts] = members(chosen.x)

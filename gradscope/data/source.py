@@ -21,8 +21,9 @@ from gradscope.data.lists import class_names
 from gradscope.data.live import open_live
 from gradscope.data.log import Log
 from gradscope.data.matching import count_rows, match, match_inputs, members
-from gradscope.data.options import DataOptions, check_options, choose_rows, parse_scale, parse_slice
+from gradscope.data.options import DataOptions, check_options, parse_scale, parse_slice
 from gradscope.data.preprocessed import Preprocessed, Preprocessor, holds_text
+from gradscope.data.rows import choose_rows
 from gradscope.data.streams import Stream, is_stream
 from gradscope.errors import GradscopeError
 from gradscope.spec import Input, Output, Signature
@@ -79,7 +80,9 @@ class Source:
         """
         contents = self._contents
         outputs = () if signature.labels == "unused" else signature.outputs
-        log = contents.log.copy()
+        log, truth = contents.log.copy(), None
+        if signature.labels == "unused" and signature.outputs and signature.outputs[0].classes:
+            truth = self.truth(signature.inputs, signature.outputs[0].name)
         with reading(contents.name):
             selection = contents.select(signature.inputs, outputs, log)
             x, y, weights = match(selection, signature)
@@ -89,7 +92,7 @@ class Source:
             data = Data(
                 signature,
                 fields,
-                choose_rows(total, self._options, contents.name, names, log),
+                choose_rows(total, self._options, contents.name, names, log, contents.by_number),
                 log,
                 options=self._options,
                 names=names,
@@ -99,15 +102,11 @@ class Source:
             )
             if key := self._options.group:
                 data.groups = _row_names(selection.groups or contents.field(key), x[0], "--by")
-        if signature.labels == "unused" and signature.outputs and signature.outputs[0].classes:
-            truth = self.truth(signature.inputs, signature.outputs[0].name)
-            if truth and truth.array.shape[0] >= total:
-                data.truth, data.class_names = truth, data.class_names or truth.classes
-                if (
-                    len(data.class_names or ()) not in (0, signature.outputs[0].classes)
-                    and not self._options.classes
-                ):
-                    data.truth = data.class_names = None  # their numbers need not be the model's
+        if truth and truth.array.shape[0] >= total:
+            data.labels[0], data.class_names = truth, data.class_names or truth.classes
+            count = len(data.class_names or ())
+            if count not in (0, signature.outputs[0].classes) and not self._options.classes:
+                data.forget_classes()
         return data
 
     def class_names(self, inputs: tuple[Input, ...] | None, output: str) -> tuple[str, ...]:

@@ -7,8 +7,9 @@ files. From then on a row number means one example.
 import itertools
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from gradscope.data.matching import Selection
 from gradscope.data.npyfile import FileBytes, RawArray
 from gradscope.data.options import DataOptions, rows_needed
 from gradscope.data.uneven import Padded
-from gradscope.errors import GradscopeError
+from gradscope.errors import Doubt, GradscopeError
 from gradscope.spec import Output
 
 INFINITE = -1  # tf.data's cardinality; -2 is unknown
@@ -150,21 +151,41 @@ class Stream(Contents):
         super().__init__("the dataset", options, resources)
         self.data = data
         self.gathered: Contents | None = None
+        self._inputs: Inputs = None
+        self._first_pass: object = None
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         if self.gathered is None:
-            try:
-                self.gathered = open_live(self._gather(inputs), self.options, self.resources)
-                self.gathered.files = self.files
-            except (GradscopeError, MemoryError):
-                raise
-            except Exception as error:  # the user's own pipeline, or a full temporary folder
-                last = str(error).strip().partition("\n")[0][:300]
-                raise GradscopeError(
-                    f"reading the dataset failed with {type(error).__name__}: {last}"
-                ) from error
-        log.note("the dataset is read once: row numbers follow that pass, even if it reshuffles")
+            self._inputs, self._first_pass = inputs, self._pass(inputs)
+            self.gathered = open_live(self._first_pass, self.options, self.resources)
+            self.gathered.files = self.files
+        log.note("the dataset is read once: if it reshuffles, row numbers hold for that pass only")
         return self.gathered.select(inputs, outputs, log)
+
+    def by_number(self) -> None:
+        """Only a second pass can tell: a generator may shuffle where no graph shows it."""
+        first, second = _leaves(self._first_pass), {}
+        with suppress(GradscopeError):  # it may run only once
+            second = _leaves(self._pass(self._inputs))
+        alike = [array for path, array in first.items() if _equal(array, second.get(path))]
+        # Augmentation changes the inputs, but labels or ids that stay in place show the order.
+        if len(alike) < len(first) and not any(map(_shows_order, alike)):
+            raise Doubt(
+                "the dataset gives other rows on each pass, so a row's number does not find the "
+                "same example again.\nPass it without shuffling. Or give a dict with an array of "
+                "names as --id, and choose rows by name."
+            )
+
+    def _pass(self, inputs: Inputs) -> object:
+        try:
+            return self._gather(inputs)
+        except (GradscopeError, MemoryError):
+            raise
+        except Exception as error:  # the user's own pipeline, or a full temporary folder
+            last = str(error).strip().partition("\n")[0][:300]
+            raise GradscopeError(
+                f"reading the dataset failed with {type(error).__name__}: {last}"
+            ) from error
 
     def _gather(self, inputs: Inputs) -> Any:
         needed = rows_needed(self.options)
@@ -201,6 +222,23 @@ class Stream(Contents):
         if not rows:
             raise GradscopeError("the dataset is empty.")
         return _mapped(lambda path, _: spools[path].array(), structure)
+
+
+def _equal(first: Array, second: Array | None) -> bool:
+    if second is None or first.shape != second.shape:
+        return False
+    return all(
+        np.array_equal(values, second.take(rows), equal_nan=values.dtype.kind == "f")
+        for rows, values in first.blocks(range(first.shape[0]))
+    )
+
+
+def _shows_order(array: Array) -> bool:
+    """Whether a shuffle would surely have changed it."""
+    _, values = next(array.blocks(range(array.shape[0])))
+    counts = Counter(map(repr, values.reshape(len(values), -1)[:, :64].tolist())).values()
+    arrangements = math.lgamma(len(values) + 1) - sum(math.lgamma(n + 1) for n in counts)
+    return arrangements > math.log(10_000)
 
 
 def _endless(rows: int, size: int) -> bool:

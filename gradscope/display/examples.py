@@ -127,12 +127,13 @@ def words_of(result: Result, entry: Entry) -> str | None:
 
 
 def explained(result: Result) -> Iterator[Explained]:
-    """The first examples, whose inputs are kept."""
+    """The first examples, with their inputs where those are kept."""
     samples, found = Samples(result), attributions(result)
     pictured = [entry for entry in found if len(entry["shape"]) > 2]
     shown = [e for e in found if e not in pictured or e in spaced(pictured, _MOST_MAPS)]
     records = {record["row"]: record for record in result.records.get("explained", [])}
-    for row, position in zip(samples.rows, samples.positions, strict=True) if found else ():
+    places = zip(samples.rows or records, samples.positions or range(len(records)), strict=True)
+    for row, position in places if found else ():
         record = {"row": row, "loss": float(result["examples/loss"][position])} | records.get(
             row, {}
         )
@@ -167,7 +168,7 @@ def input_of(entry: Entry, inputs: list[Sample]) -> Sample:
     else:
         names = [entry["name"], *(entry["name"].rpartition(sign)[0] for sign in "@:")]
         suited = [s for name in names for s in inputs if s.entry["name"] == name]
-    return (suited or inputs)[0]
+    return (suited or inputs or [Sample(entry, np.empty(0))])[0]
 
 
 def is_sequence(entry: Entry) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,24 @@ from gradscope.text import safe
 
 # Where a spreadsheet would start a formula. Some split cells at semicolons, even inside quotes.
 _FORMULA = re.compile(r'(^|;)(?=[\s"]*[=+\-@＝＋－＠])')
+
+# How each table that `blocks_of` gives begins, and the JSON, whatever saved or re-saved them.
+_EXPORT = re.compile(
+    r"""(\d*,)?( index,(name,)?loss\b | step,(epoch,)?loss,global_norm | severity,code,where,
+    | name,shape,(kind|trace|norm)\b | first,second,cosine\b
+    | (examples|norms|scores|history|influence|per_example|aggregate|input)/\S
+    | [^,\s]+\.(bias|gamma|beta)\s | (?P<tensor>[^,\n]+?)(\[0\])+,(?P=tensor)\[ )
+    | \{\s*output:[^\n]*\s*command: | \{\s*name:[^\n]*\s*shape:""",
+    re.VERBOSE,
+)
+
+
+def is_export(path: Path) -> bool:
+    """Whether a file holds what --csv, --json or `to_pandas` gave."""
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return bool(_EXPORT.match(file.read(8192).replace('"', "").replace(";", ",")))
 
 
 def summary(result: Result) -> dict[str, Any]:

@@ -43,6 +43,7 @@ class Job:
 
     command: ClassVar[str]
     cheaper: ClassVar[str] = "Choose fewer rows with --slice or --sample."
+    about_training: ClassVar[bool] = False  # so DATA's training split is meant
     program: Program  # the main one, which sets the batch size
 
     def __init__(self, setup: Setup) -> None:
@@ -60,7 +61,7 @@ class Job:
     def set_up(
         cls, model: Model, data: object, options: Options, arguments: Mapping[str, object]
     ) -> Setup:
-        return Setup(model, data, options)
+        return Setup(model, data, options, about_training=cls.about_training)
 
     def prepare(self, passes: "Passes") -> object:
         """Take any earlier passes. Workers' jobs get what this returns as `prepared`."""

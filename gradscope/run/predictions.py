@@ -18,8 +18,8 @@ Value: TypeAlias = Class | float | list[Class] | None
 class Predictions:
     """About the first output that has labels. What is too large to say in a few words is None."""
 
-    def __init__(self, engine: Engine, names: tuple[str, ...] | None) -> None:
-        self._engine, self._names, outputs = engine, names, engine.signature.outputs
+    def __init__(self, engine: Engine, data: Data) -> None:
+        self._engine, self._data, outputs = engine, data, engine.signature.outputs
         self._output = output = next((output for output in outputs if output.loss), outputs[0])
         self._brief = sum(size != 1 for size in output.shape) <= 1
         self.request = Request(outputs=self._brief)
@@ -108,5 +108,5 @@ class Predictions:
         return self._named(on[0]) if len(on) == 1 else [self._named(n) for n in np.flatnonzero(on)]
 
     def _named(self, number: float | np.number) -> Class:
-        names = self._names or ()
+        names = self._data.class_names or ()
         return names[int(number)] if 0 <= number < len(names) else int(number)

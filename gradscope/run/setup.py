@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -16,15 +16,16 @@ from gradscope import caveats
 from gradscope.binding import engine_for, preprocessor_of
 from gradscope.coupling import Coupling, coupling
 from gradscope.data import Batch, Data, DataOptions, open_source, synthetic
-from gradscope.data.options import sampled, wants_wrong
+from gradscope.data.rows import sampled, wants_wrong
 from gradscope.engine.budget import working_bytes
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request
-from gradscope.errors import GradscopeError
+from gradscope.errors import Doubt, GradscopeError
 from gradscope.models.dialect import keras_of
 from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
-from gradscope.options import Options
+from gradscope.options import Options, named_files
+from gradscope.run import guesses
 from gradscope.run.options import as_json, data_options, meaning, progress_of, settings, unused
 from gradscope.run.predictions import Predictions
 from gradscope.store import Writer
@@ -46,13 +47,16 @@ class Setup:
         made_up: bool = False,
         optimizer: bool = False,
         group: str | None = None,
+        about_training: bool = False,
     ) -> None:
         if data is None and not made_up:
             raise GradscopeError("there is no data. Give a file, or arrays as (x, y).")
         self.given = model, data
         self.options, self.progress = options, progress_of(options)
         self._couplings: list[Coupling | None] = []  # the one, once it is known
-        choice = replace(data_options(options), group=group)
+        self._choice = choice = replace(
+            data_options(options), group=group, about_training=about_training
+        )
         self._source = None if data is None else open_source(data, choice)
         try:
             self.opened = open_model(
@@ -66,9 +70,9 @@ class Setup:
                 if self._source
                 else synthetic(signature, options["batch_size"] or _MADE_UP_ROWS)
             )
-            self.predictions = Predictions(self.engine, self.data.class_names)
+            self.predictions = Predictions(self.engine, self.data)
             if self._source:
-                self.keep_wrong(self.data, data_options(options))
+                self.settle(self.data, choice)
         except BaseException:
             self.close()
             raise
@@ -83,8 +87,26 @@ class Setup:
         if self._source:
             self._source.close()
 
-    def keep_wrong(self, data: Data, choice: DataOptions) -> None:
-        """Leave only the misclassified rows, if those are wanted."""
+    def settle(self, data: Data, choice: DataOptions) -> None:
+        """What takes the model: check the orders that were guessed, and find the wrong rows."""
+        engine, more = self.engine, data
+        cut_short = choice.slice is not None and data.total < guesses.COLUMN_ROWS
+        with ExitStack() as stack:
+            if data is self.data and cut_short and any(guesses.statistics(engine, data)):
+                with suppress(GradscopeError):  # a bad line stops only a run that has chosen it
+                    more = stack.enter_context(self.all_data(guesses.COLUMN_ROWS))
+            guesses.check_columns(engine, more)
+        try:
+            guesses.check_classes(engine, data)
+        except Doubt:
+            by_name = engine.network.settings.named is not None
+            if engine.signature.labels != "unused" or by_name or wants_wrong(choice):
+                raise
+            data.forget_classes()
+            data.log.note(
+                "Classes go by number, as the model fits the labels in another order than the "
+                "sorted one. Name them with --classes."
+            )
         if wants_wrong(choice):
             wrong = self.predictions.wrong(data, self.options["batch_size"])
             data.log.note(f"{len(wrong):,} of {len(data):,} rows are misclassified")
@@ -93,7 +115,7 @@ class Setup:
     @contextmanager
     def all_data(self, most: int | None = None) -> Iterator[Data]:
         """The inputs of DATA from its first row on, whichever rows were chosen."""
-        whole = replace(data_options(self.options), slice=slice(most), sample=None, rows=None)
+        whole = replace(self._choice, slice=slice(most), sample=None, rows=None)
         with closing(open_source(self.given[1], whole)) as source:
             if preprocessor := preprocessor_of(self.opened.model):
                 source.preprocess(preprocessor)
@@ -170,6 +192,7 @@ class Setup:
                 "h5py": h5py.__version__,
             },
         }
+        read = [path for path in named_files(options) if path.is_file()]
         identity = None
         if resumable and options["output"] is not None:
             identity = {"command": command, **self.identity(protect), "options": described}
@@ -177,8 +200,9 @@ class Setup:
             options["output"],
             rows=rows or len(self.data),
             attrs={name: value for name, value in attrs.items() if value is not None},
-            protect=[*self.opened.files, *self.data.files, *protect],
+            protect=[*self.opened.files, *self.data.files, *protect, *read],
             force=options["force"],
+            samples=options["samples"],
             resume=identity,
             resuming=options["resume"],
         )

@@ -20,6 +20,10 @@ Key = tuple[str, ...]
 # Written as rows, like every other tensor, but stored with a column for each example.
 BY_COLUMN: frozenset[Key] = frozenset({("influence", "scores")})
 
+# The groups that hold the user's own inputs, and what a result says if it has any.
+SAMPLES = ("samples", "query_samples", "words")
+HOLDS_SAMPLES = "This result holds some rows of the data. To leave them out, use --no-samples."
+
 _UNSAFE_IN_NAME = re.compile("[%/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNSAFE_IN_TEXT = re.compile("[\x00\ud800-\udfff]")
 

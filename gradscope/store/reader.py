@@ -61,11 +61,16 @@ def intact(result: Result, asked: str | None = None) -> Iterator[None]:
 
 def is_result(path: Path) -> bool:
     """Whether gradscope wrote this file, in any version of the format."""
+    return command_of(path) is not None
+
+
+def command_of(path: Path) -> str | None:
+    """The command that wrote this file, or None if it is no result."""
     try:
         with _open_hdf5(path) as file:
-            return _is_ours(file)
+            return str(file.attrs.get("command", "")) if _is_ours(file) else None
     except (GradscopeError, *_DAMAGE):
-        return False
+        return None
 
 
 def _is_ours(file: h5py.File) -> bool:

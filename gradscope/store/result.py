@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 import numpy as np
 
 from gradscope.errors import GradscopeError, nearest
-from gradscope.options import File
+from gradscope.options import File, named_files
 from gradscope.public import keyword_errors
-from gradscope.store.layout import About, Key, to_path
+from gradscope.store.layout import SAMPLES, About, Key, to_path
 from gradscope.store.lazy import expand
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ class Result(Mapping[str, Any]):
         return plot(self)
 
     def save(self, path: File, *, force: bool = False) -> Path:
-        """Write a result file. An earlier result there is replaced, any other only with `force`."""
+        """Write a result file. It replaces one of the same command, any other only with `force`."""
         from gradscope.store.sinks import save
 
         with keyword_errors():
@@ -163,6 +163,23 @@ class Result(Mapping[str, Any]):
 def main_tensors(result: Result) -> list[dict[str, Any]]:
     """The entries of `result.tensors` that iteration names, in that order."""
     return result._main_entries
+
+
+def sources(attrs: Mapping[str, object]) -> list[Path]:
+    """What may be the files that a result was made from."""
+    given = [Path(str(attrs[name])).expanduser() for name in ("model", "data") if name in attrs]
+    options = attrs.get("options")
+    return given + named_files(options if isinstance(options, Mapping) else {})
+
+
+def holds_samples(result: Result) -> bool:
+    return any(key[0] in SAMPLES for key in result._stored)
+
+
+def edited(result: Result, edit: Callable[[About], About], samples: bool) -> Result:
+    """The same tensors with other remarks, and perhaps without the rows of the data."""
+    arrays = {key: a for key, a in result._stored.items() if samples or key[0] not in SAMPLES}
+    return Result(arrays, edit(result._about), result.path)
 
 
 def unexpanded(result: Result, path: str) -> Any:

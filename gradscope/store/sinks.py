@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from gradscope.store import reader
 from gradscope.store.checkpoint import Checkpoint
 from gradscope.store.container import Container
 from gradscope.store.layout import BY_COLUMN, About, Key
-from gradscope.store.result import Result
+from gradscope.store.result import Result, sources
 from gradscope.store.target import Partial, Stopped, check_target, writing
 
 # Only a power cut loses data that was not synced, and syncing a gigabyte takes seconds. So the
@@ -53,13 +52,16 @@ class MemorySink:
 
 
 class FileSink:
-    def __init__(self, path: Path, rows: int, protect: Iterable[Path], force: bool, resuming: bool):
-        self._path, self._rows, self._protect, self._force = path, rows, list(protect), force
+    def __init__(
+        self, path: Path, rows: int, command: str, protect: list[Path], force: bool, resuming: bool
+    ) -> None:
+        self._path, self._rows = path, rows
+        self._check = lambda: check_target(path, protect, force, command)
         self._positions: dict[Key, int] = {}
         self._container: Container | None = None
         self._sync_from = time.monotonic() + SYNC_AFTER_SECONDS
         with writing(path):
-            check_target(path, self._protect, force)
+            self._check()
             self.partial = Partial(path, resuming)
 
     @property
@@ -145,7 +147,7 @@ class FileSink:
                 self._file.sync()
             self._file.close()
             try:  # a file may have appeared under the final name since the run began
-                check_target(self._path, self._protect, self._force)
+                self._check()
             except GradscopeError as error:
                 raise Stopped(str(error)) from None
             os.replace(self.partial.data, self.partial.final)
@@ -159,7 +161,8 @@ class FileSink:
 
 
 def save(result: Result, path: Path, force: bool) -> None:
-    sink = FileSink(path, 0, (), force, resuming=False)
+    command = result.attrs.get("command", "")
+    sink = FileSink(path, 0, command, sources(result.attrs), force, resuming=False)
     try:
         with writing(path):
             sink.partial.clear()

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from gradscope.errors import GradscopeError
-from gradscope.store.reader import is_result
+from gradscope.store.reader import command_of, is_result
 
 
 class Stopped(GradscopeError):
@@ -38,8 +38,21 @@ def writing(path: Path) -> Iterator[None]:
         raise Stopped(f"cannot write {path}: {cause} another place with -o.") from error
 
 
-def check_target(path: Path, protect: Iterable[Path], force: bool) -> None:
-    """Refuse an output that cannot be written, or that would destroy something."""
+def check_target(path: Path, protect: Iterable[Path], force: bool, command: str) -> None:
+    """Refuse to put this command's result where it would destroy something."""
+    check_place(path, protect)
+    if force or not path.exists() or (earlier := command_of(path)) == command:
+        return
+    what = "exists and is not a gradscope result"
+    if earlier is not None:
+        what = "is a training history" if earlier == "history" else f"is a result of `{earlier}`"
+    raise GradscopeError(
+        f"{path} {what}.\nChoose another name with -o, or replace it with --force."
+    )
+
+
+def check_place(path: Path, protect: Iterable[Path]) -> None:
+    """Refuse an output that cannot be written, or that not even --force may replace."""
     real = Path(os.path.realpath(path))
     if not real.parent.is_dir():
         raise GradscopeError(
@@ -57,14 +70,22 @@ def check_target(path: Path, protect: Iterable[Path], force: bool) -> None:
             os.path.isdir(source) and is_result(real)
         ):
             raise GradscopeError(
-                f"the output {path} would overwrite {source}, which this run reads.\n"
-                "The model and the data are never overwritten: choose another name with -o."
+                f"the output {path} would overwrite {source}, which the result is made from.\n"
+                "Such a file is never overwritten: choose another name with -o."
             )
-    if not force and not is_result(real):
+    if not is_result(real) and _holds_weights(real):
         raise GradscopeError(
-            f"{path} exists and is not a gradscope result.\n"
-            "Choose another name with -o, or replace it with --force."
+            f"the output {path} is a saved model or part of one.\n"
+            "A model is never overwritten: choose another name with -o."
         )
+
+
+def _holds_weights(file: Path) -> bool:
+    from gradscope.models.loading import is_model, is_weights  # reading a result needs none of it
+
+    # A checkpoint is known by its prefix, and a SavedModel by its folder.
+    name = file.with_suffix("") if file.suffix.startswith((".index", ".data-")) else file
+    return is_weights(name) or is_model(file.parent if file.suffix == ".pb" else name)
 
 
 def can_resume(path: Path) -> bool:

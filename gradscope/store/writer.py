@@ -11,7 +11,16 @@ import numpy as np
 
 from gradscope.errors import GradscopeError
 from gradscope.store.checkpoint import Checkpoint, check_identity, load
-from gradscope.store.layout import FORMAT, FORMAT_VERSION, About, Key, plain, storable
+from gradscope.store.layout import (
+    FORMAT,
+    FORMAT_VERSION,
+    HOLDS_SAMPLES,
+    SAMPLES,
+    About,
+    Key,
+    plain,
+    storable,
+)
 from gradscope.store.result import Result
 from gradscope.store.sinks import FileSink, MemorySink
 from gradscope.store.target import may_pass, writing
@@ -22,7 +31,8 @@ class Writer:
 
     With no path the result stays in memory. Arrays given whole are kept, not copied. `resume` is
     the run's identity, which turns checkpoints on; with `resuming`, `done` and `state` hold the
-    last checkpoint of an interrupted run. The methods may be called from several threads.
+    last checkpoint of an interrupted run. Without `samples`, rows of the data are dropped.
+    The methods may be called from several threads.
     """
 
     def __init__(
@@ -35,10 +45,11 @@ class Writer:
         force: bool = False,
         resume: dict[str, Any] | None = None,
         resuming: bool = False,
+        samples: bool = True,
     ):
         self.done = 0
         self.state: dict[Key, np.ndarray] = {}
-        self._rows = int(rows)
+        self._rows, self._left_out = int(rows), () if samples else SAMPLES
         self._about = About({"format": FORMAT, "format_version": FORMAT_VERSION, **plain(attrs)})
         self._identity = None if resume is None else plain({**resume, "number of rows": rows})
         self._order: dict[Key, None] = {}
@@ -53,11 +64,12 @@ class Writer:
             self._sink = MemorySink(self._rows)
             return
         path = Path(path).expanduser()
-        self._sink = sink = FileSink(path, self._rows, protect, force, bool(resuming and resume))
+        command, resuming = attrs.get("command", ""), bool(resuming and resume)
+        self._sink = sink = FileSink(path, self._rows, command, list(protect), force, resuming)
         self._cleanup = weakref.finalize(self, sink.close, True)
         try:
             with writing(path):
-                saved = load(sink.partial) if resuming and self._identity else None
+                saved = load(sink.partial) if resuming else None
                 if saved:
                     self._restore(sink, saved)
                 else:
@@ -84,6 +96,8 @@ class Writer:
         with self._mutex:
             self._check_open()
             for key, values in arrays.items():
+                if key[0] in self._left_out:
+                    continue
                 array = storable(values)
                 stop = start + len(array)
                 if not 0 <= start <= stop <= self._rows:
@@ -101,6 +115,8 @@ class Writer:
 
     def put(self, key: Key, array: Any) -> None:
         """Store a whole dataset. Checkpoints leave it out, so a resumed run puts it again."""
+        if key[0] in self._left_out:
+            return
         with self._mutex:
             if key in self._types:
                 raise ValueError(f"{key} is already written by rows")
@@ -181,6 +197,11 @@ class Writer:
             for key, entry in about.missing.items():
                 about.missing[key] = about.described.get(key, {}) | entry
             order = [key for key in self._order if key in self._types or key in self._whole]
+            if any(key[0] in SAMPLES for key in order):
+                self.note(HOLDS_SAMPLES)
+            about.described = {
+                k: v for k, v in about.described.items() if k[0] not in self._left_out
+            }
             result = self._sink.commit(order, self._whole, about)
             self._close(keep=False)
             return result

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 
-import gradscope
+from gradscope.store import Writer
 from tests import oracle
 
 SAMPLE = Path(__file__).parents[2] / "sample_models" / "lenet5"
@@ -65,7 +65,7 @@ def test_the_model_and_the_data_are_found(folder):
 def test_a_mistake_gets_a_few_lines_and_harms_nothing(folder, line, words):
     np.savez(folder / "large.npz", x=np.zeros((2, 32, 32, 3)), y=[0, 1])
     keras.saving.load_model(folder / "model.keras", compile=False).save(folder / "bare.keras")
-    gradscope.shapes(folder / "model.keras", output=folder / "earlier.h5").close()
+    Writer(folder / "earlier.h5", rows=0, attrs={"command": "intermediate"}).commit().close()
     before = {path: path.read_bytes() for path in folder.iterdir()}
 
     done = command(folder, f"{line} -o earlier.h5")

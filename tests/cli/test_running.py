@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import click
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -30,7 +31,10 @@ def calls(tmp_path, monkeypatch):
     def library(model, data, **options):
         made.append({"model": str(model), "data": data and str(data), **options})
         print("from the user's code")
-        return results.per_example(options.get("output"))
+        if output := options.get("output"):
+            output.unlink(missing_ok=True)
+        command = click.get_current_context().command.name
+        return results.per_example(output, command=command)
 
     monkeypatch.setattr(runtime, "import_tensorflow", lambda quiet: None)
     for function in ("aggregate", "per_example", "input_gradients", "shapes"):

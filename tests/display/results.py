@@ -12,10 +12,12 @@ LENET = {
 }
 
 
-def per_example(path, weights=LENET, labels=("cat", "dog", "cat"), attrs=None):
+def per_example(
+    path, weights=LENET, labels=("cat", "dog", "cat"), attrs=None, command="per-example"
+):
     rng = np.random.default_rng(0)
     rows = len(labels)
-    root = {"command": "per-example", "model": "a/model.keras", "data": "data.npz"}
+    root = {"command": command, "model": "a/model.keras", "data": "data.npz"}
     with Writer(path, rows=rows, attrs=root | {"objective": "loss"}) as writer:
         examples = {"loss": np.arange(rows, dtype="f") / 10, "index": np.arange(rows) + 5}
         examples["label"] = np.array(labels, dtype=object)

@@ -23,9 +23,9 @@ class Finding:
     advice: str
     rows: RowSet = NO_ROWS
 
-    def record(self, data: Data) -> dict[str, Any]:
+    def record(self, data: Data | None) -> dict[str, Any]:
         rows, order = np.unique(self.rows.rows, return_inverse=True)
-        named = data.names(rows) if len(rows) else None
+        named = data.names(rows) if data and len(rows) else None
         names = list(dict.fromkeys(self.names))
         return {
             "code": self.code,

@@ -47,7 +47,7 @@ class Doctor(Job):
     def set_up(
         cls, model: Model, data: object, options: Options, arguments: Mapping[str, object]
     ) -> Setup:
-        return Setup(model, data, options, optimizer=True)
+        return Setup(model, data, options, optimizer=True, about_training=True)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -26,7 +26,7 @@ def open_queries(setup: Setup, query: object, choice: dict[str, Any]) -> Data:
             y = [field if field and len(field.columns or ()) > 1 else None for field in y]
             like = () if choice["x"] else x, () if choice["y"] else y
             data = source.bind(setup.engine.signature, like)
-            setup.keep_wrong(data, options)
+            setup.settle(data, options)
             return data
         except BaseException:
             source.close()

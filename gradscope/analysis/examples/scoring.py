@@ -70,6 +70,8 @@ class Top(Reducer):
 
 
 class Scoring(Job):
+    about_training = True
+
     def __init__(
         self,
         setup: Setup,

@@ -78,7 +78,7 @@ def track(
         if not isinstance(model, str | os.PathLike):
             model = copy_model(open_model(model).model)
         with (
-            Setup(model, data, parsed, optimizer=bool(steps)) as setup,
+            Setup(model, data, parsed, optimizer=bool(steps), about_training=True) as setup,
             setup.writer(
                 "track", arguments, protect=checkpoint_files(paths), rows=len(labels)
             ) as writer,

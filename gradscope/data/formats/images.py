@@ -132,7 +132,7 @@ class Folder(Contents):
         if (path / "saved_model.pb").exists():
             raise GradscopeError(f"{path} is a SavedModel, not data. The order is MODEL DATA.")
         self.root = path
-        folder = _split_folder(path, options.split)
+        folder = _split_folder(path, options)
         super().__init__(str(folder), options, resources)
         if folder != path:
             self.log.note(f"using {folder} (--split chooses among {listing(_subfolders(path))})")
@@ -186,12 +186,12 @@ class OneImage(Folder):
         self.classes = (folder,) if folder in (class_names(options.classes) or ()) else ()
 
 
-def _split_folder(path: Path, split: str | None) -> Path:
+def _split_folder(path: Path, options: DataOptions) -> Path:
     """The folder itself, or its train or test part."""
-    names = _subfolders(path)
+    names, split = _subfolders(path), options.split
     if not split and not all(keys.plain(name) in keys.SPLIT_NAMES for name in names):
         return path
-    for wanted in [split] if split else keys.SPLIT_NAMES:
+    for wanted in [split] if split else keys.preferred(options.about_training):
         if found := keys.spelled(names, [""], wanted):
             return path / found[0]
     if split:
@@ -207,7 +207,7 @@ def holds_data(path: Path) -> bool:
     """A stray folder of figures does not count: there must be classes, each with images."""
     if path.is_file():
         return False
-    folder = _split_folder(path, None)
+    folder = _split_folder(path, DataOptions())
     classes = _subfolders(folder)
     for name in classes[:20]:
         with os.scandir(folder / name) as entries:

@@ -16,11 +16,13 @@ from gradscope.display.report.curves import curves
 from gradscope.display.report.distributions import distributions, examples
 from gradscope.display.report.flow import gradient_flow
 from gradscope.display.report.headlines import headline
+from gradscope.display.report.sharing import shareable
 from gradscope.display.results import RENDERERS, heading
 from gradscope.errors import GradscopeError
 from gradscope.public import public
 from gradscope.store import Result
 from gradscope.store.reader import intact
+from gradscope.store.result import holds_samples
 from gradscope.version import __version__
 
 Source = str | os.PathLike[str] | Result
@@ -45,6 +47,7 @@ def report(
     output: str | os.PathLike[str] = "report.html",
     *,
     force: bool = False,
+    samples: bool = True,
 ) -> Path:
     """Write one HTML page.
 
@@ -52,6 +55,7 @@ def report(
         results: Paths of result files, or Result objects.
         output: The page. An earlier report there is replaced.
         force: Replace the output even if it is not a gradscope report.
+        samples: Show the rows of the data that the results hold.
     """
     several = isinstance(results, Iterable) and not isinstance(results, str | Result)
     given: list[Any] = list(results) if several else [results]  # type: ignore[arg-type]
@@ -60,9 +64,9 @@ def report(
     path = Path(output).expanduser()
     with ExitStack() as stack:
         opened = [_opened(one, stack) for one in given]
-        saving.check(path, [result.path for result in opened if result.path], force)
+        saving.check(path, opened, force)
         with charts.styled():
-            page = _page(opened)
+            page = _page([shareable(result, samples) for result in opened])
     saving.save(path, page)
     return path
 
@@ -87,8 +91,11 @@ def _page(results: list[Result]) -> Html:
                 tag("li", tag("a", _title(result), href=f"#result-{n}"), ": ", headline(result))
             )
     parts = (tag("article", _part(r), id=f"result-{n}") for n, r in enumerate(results, 1))
+    private = None
+    if any(map(holds_samples, results)):
+        private = tag("p.lead", "This page holds rows of the data. Share it as you would those.")
     body = [
-        tag("header", tag("h1", "gradscope report"), tag("ul", found)),
+        tag("header", tag("h1", "gradscope report"), tag("ul", found), private),
         tag("main", parts),
         tag("footer", f"Made by gradscope {__version__}. Row numbers count from 0 in the data."),
     ]

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from gradscope.errors import GradscopeError
 from gradscope.store.reader import is_result
-from gradscope.store.target import check_target, writing
+from gradscope.store.result import Result, sources
+from gradscope.store.target import check_place, writing
 
 # Every report starts so, which is how an earlier one is told from the user's own page.
 OPENING = (
@@ -15,12 +16,12 @@ OPENING = (
 )
 
 
-def check(path: Path, sources: list[Path], force: bool) -> None:
+def check(path: Path, results: list[Result], force: bool) -> None:
     with writing(path):
-        check_target(path, (), force=True)
+        check_place(path, [file for result in results for file in sources(result.attrs)])
         if not path.exists():
             return
-        if any(source.exists() and path.samefile(source) for source in sources):
+        if any(r.path and r.path.exists() and path.samefile(r.path) for r in results):
             raise GradscopeError(
                 f"the output {path} is a result that this report reads.\n"
                 "Choose another name with -o, such as report.html."

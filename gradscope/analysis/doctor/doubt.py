@@ -1,0 +1,27 @@
+"""`guess`: what other commands refuse to guess is a finding, and the only one."""
+
+import os
+
+from gradscope.analysis.doctor.finding import Finding
+from gradscope.errors import Doubt
+from gradscope.options import Model, Options
+from gradscope.run.options import as_json, meaning
+from gradscope.store import Result, Writer
+from gradscope.store.result import sources
+
+
+def as_result(doubt: Doubt, model: Model, data: object, options: Options) -> Result:
+    files = {"model": model, "data": data}
+    attrs: dict[str, object] = {"command": "doctor", "options": as_json(meaning(options))}
+    attrs |= {
+        role: str(path) for role, path in files.items() if isinstance(path, str | os.PathLike)
+    }
+    seen, _, advice = str(doubt).partition("\n")
+    message = seen[0].upper() + seen[1:] if seen.startswith("the ") else seen
+    finding = Finding("guess", "error", ["the model and its data"], message, advice)
+    with Writer(
+        options["output"], rows=0, attrs=attrs, protect=sources(attrs), force=options["force"]
+    ) as writer:
+        writer.record("findings", [finding.record(None)])
+        writer.note("Nothing else was examined, as every other finding would rest on that guess.")
+        return writer.commit()

@@ -1,0 +1,111 @@
+"""The rows that --slice, --rows and --sample choose."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from gradscope.data import limits
+from gradscope.data.arrays import Array, as_text
+from gradscope.data.log import Log
+from gradscope.data.options import DataOptions, parse_slice
+from gradscope.errors import Doubt, GradscopeError
+from gradscope.options import Rows
+
+_WORD = re.compile(r"(?:(name|row):)?(.*)", re.DOTALL)
+
+
+def wants_wrong(options: DataOptions) -> bool:
+    return isinstance(options.rows, str) and options.rows == "wrong"
+
+
+def sampled(rows: np.ndarray, options: DataOptions) -> np.ndarray:
+    count = min(len(rows), options.sample or len(rows))
+    return rows[np.sort(np.random.default_rng(options.seed).choice(len(rows), count, False))]
+
+
+def _words(given: Rows) -> list[tuple[str, str]]:
+    """Each item, after what it is known to be: "name", "row" or neither."""
+    items = given.split(",") if isinstance(given, str) else np.asarray(given, object).ravel()
+    found = []
+    for item in items:
+        word = as_text(item if isinstance(item, bytes) else str(item)).strip()
+        [(kind, text)] = _WORD.findall(word)[:1]
+        found.append(("row" if isinstance(item, int | np.integer) else kind, text))
+    return found or [("", "")]
+
+
+def _listed(
+    given: Rows, among: range, name: str, names: Array | None, by_number: Callable[[], None]
+) -> np.ndarray:
+    words, named = _words(given), defaultdict[str, list[int]](list)
+    wanted = {text for kind, text in words if kind != "row"}
+    for rows, values in names.blocks(range(names.shape[0])) if names and wanted else ():
+        for row, text in zip(rows.tolist(), values, strict=True):
+            if text in wanted:
+                named[text].append(row)
+    chosen, numbers = set[int](), set[int]()
+    for kind, text in words:
+        number = int(text) if text.isdecimal() and kind != "name" else -1
+        if names and not kind and text != str(number):  # 007 can only be a name
+            number = -1
+        own = [] if kind == "row" else named[text]
+        if own and number in among and own != [number]:
+            raise Doubt(
+                f"{text} is the name of row {own[0]:,} of {name}, and the number of another.\n"
+                f"Write --rows name:{text} for the first, or --rows row:{text} for the other."
+            )
+        if not (found := [row for row in own or [number] if row in among]):
+            span = f"the rows of {name} to choose from are {among[0]:,} to {among[-1]:,}"
+            raise GradscopeError(
+                f"--rows cannot hold {text!r}: {span}"
+                f"{', and none has that name' if names and kind != 'row' else ''}.\n"
+                "Give row numbers or names with commas between them, or --rows wrong."
+            )
+        (chosen if own else numbers).update(found)
+    if numbers:
+        by_number()
+    return np.array(sorted(chosen | numbers))
+
+
+def choose_rows(
+    total: int,
+    options: DataOptions,
+    name: str,
+    names: Array | None,
+    log: Log,
+    by_number: Callable[[], None],
+) -> np.ndarray:
+    """Row numbers in ascending order: the slice, those of it that are listed, then a sample.
+
+    Which rows are wrong takes the model, so that choice and its sample come later. `by_number`
+    is called if some row is asked for by its number.
+    """
+    wanted = parse_slice(options.slice)
+    rows = range(total)[wanted]
+    if not rows:
+        raise GradscopeError(
+            f"--slice {options.slice} chooses no rows: {name} has {total:,}, numbered from 0."
+        )
+    if wanted.stop is not None and wanted.stop > total:
+        log.note(f"{name} has only {total:,} rows, so the slice ends there")
+    if rows.start:
+        by_number()
+    if wants_wrong(options):
+        options = replace(options, sample=None)
+    elif options.rows is not None:
+        return sampled(_listed(options.rows, rows, name, names, by_number), options)
+    count = min(len(rows), options.sample or len(rows))
+    if count > limits.ROWS:
+        raise GradscopeError(
+            f"{count:,} rows of {name} are chosen, and the limit is {limits.ROWS:,} a run.\n"
+            "Choose fewer with --slice or --sample."
+        )
+    if count < len(rows):
+        picks = np.random.default_rng(options.seed).choice(len(rows), count, replace=False)
+        return rows.start + np.sort(picks).astype(np.int64) * rows.step
+    if options.sample is not None and options.sample > count:
+        log.note(f"--sample {options.sample} asks for more than the {count:,} rows: using them all")
+    return np.fromiter(rows, np.int64, count)
