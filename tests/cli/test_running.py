@@ -31,10 +31,8 @@ def calls(tmp_path, monkeypatch):
     def library(model, data, **options):
         made.append({"model": str(model), "data": data and str(data), **options})
         print("from the user's code")
-        if output := options.get("output"):
-            output.unlink(missing_ok=True)
-        command = click.get_current_context().command.name
-        return results.per_example(output, command=command)
+        output, command = options.get("output"), click.get_current_context().command.name
+        return results.per_example(output, command=command if output else "per-example")
 
     monkeypatch.setattr(runtime, "import_tensorflow", lambda quiet: None)
     for function in ("aggregate", "per_example", "input_gradients", "shapes"):
