@@ -11,12 +11,20 @@ import numpy as np
 
 from gradscope.analysis.at_sites import Arrays, AtSites
 from gradscope.analysis.attribution import integrated, smoothgrad
-from gradscope.analysis.attribution.baseline import far_from_zero, mean_points, starting_points
+from gradscope.analysis.attribution.baseline import (
+    far_from_zero,
+    first_rows,
+    mean_points,
+    starting_points,
+)
 from gradscope.analysis.attribution.moved import REQUEST, Mover, Points
-from gradscope.analysis.words import vocabularies
+from gradscope.analysis.attribution.padding import Padding
+from gradscope.analysis.words import Vocabulary, vocabularies
 from gradscope.data import Batch
+from gradscope.engine import graphs
+from gradscope.engine.holding import has_hidden_mask, mask_tests
 from gradscope.engine.request import Place, Results
-from gradscope.errors import GradscopeError, check_choice, check_count, listing
+from gradscope.errors import Doubt, GradscopeError, check_choice, check_count, listing
 from gradscope.options import (
     Attribution,
     Model,
@@ -29,7 +37,7 @@ from gradscope.run.reducers import Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer
 
-_TRIAL_ROWS = 4
+_TRIAL_ROWS, _JUDGED_ROWS = 4, 64
 
 
 @public
@@ -78,20 +86,16 @@ class Inputs(AtSites):
         super().__init__(setup)
         self.program = setup.program(REQUEST)
         self.sites = {place.label: place.name for place in self.program.plan.row.outputs.sites}
-        structure = self.engine.structure
-        self.embedded = {
-            site for port in structure.inputs for site in structure.stand_ins(port.name)
-        }
-        self._vocabularies = vocabularies(setup)
+        self.embedded = self.engine.objective.encodings.sites
+        self._vocabularies = _by_site(setup)
         self.fingerprints["vocabulary"] = str(crc32(ascii(self._vocabularies).encode()))
 
-    def attribute(self, mover: Mover, gradients: Points, step: Step) -> Points:
-        return gradients
+    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+        return {place.label: gradient for place, gradient in results.sites.items()}
 
     def tensors(self, batch: Batch, step: Step, results: Results) -> Arrays:
-        gradients = {place.label: gradient for place, gradient in results.sites.items()}
         stored: Arrays = {}
-        for name, values in self.attribute(self.mover(batch, results), gradients, step).items():
+        for name, values in self.attribute(batch, results, step).items():
             stored["input", name] = values
             if self.sites[name] in self.embedded:
                 scores = values.sum(-1) if self.adds_up else np.linalg.norm(values, axis=-1)
@@ -101,16 +105,10 @@ class Inputs(AtSites):
                 step.rows["words", name] = vocabulary.words(ids, batch)
         return stored
 
-    def mover(self, batch: Batch, results: Results) -> Mover:
-        points = {site: results.values[Place("input", site)] for site in self.sites.values()}
-        return Mover(
-            self.engine, self.program.request, batch, points, results.classes, self.batch_size
-        )
-
     def finish(self, writer: Writer, totals: Totals) -> None:
         super().finish(writer, totals)
         self.keep_first_rows(writer)
-        if self.embedded & set(self.sites.values()):
+        if self.embedded.keys() & set(self.sites.values()):
             how = "sum" if self.adds_up else "norm"
             writer.note(
                 f"tokens/ has a score for each token or category: the {how} over its encoding."
@@ -120,8 +118,11 @@ class Inputs(AtSites):
 class TimesInput(Inputs):
     adds_up = True
 
-    def attribute(self, mover: Mover, gradients: Points, step: Step) -> Points:
-        return {name: gradients[name] * mover.points[site] for name, site in self.sites.items()}
+    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+        return {
+            place.label: gradient * results.values[place._replace(of="")]
+            for place, gradient in results.sites.items()
+        }
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         writer.note("Each value is the gradient times the input.")
@@ -140,14 +141,49 @@ class Moving(Inputs):
                 f"no input has a gradient, so there is nothing to attribute ({listing(reasons)}).\n"
                 "For the gradient at a layer's output, use: gradscope intermediate"
             )
-        batch = setup.first(_TRIAL_ROWS)
+        if has_hidden_mask(self.engine.structure.run):
+            raise GradscopeError(
+                "the model masks its input inside a loop or a saved graph, where the mask cannot "
+                "be held fixed as the input moves.\nUse --method gradient or times-input."
+            )
+        self._holds = self._may_change_masks()
+        self.padding, batch = Padding(self.engine, self.program), setup.first(_TRIAL_ROWS)
+        if len(batch.x) > 1:
+            with setup.all_data(_JUDGED_ROWS) as data:
+                self.padding.find_mask_inputs(batch, data.read(0, len(data)))
         self.trial = self.mover(batch, self.run(batch)[1])
+
+    def mover(self, batch: Batch, results: Results) -> Mover:
+        return Mover(
+            self.engine,
+            self.program.request,
+            batch,
+            {site: results.values[Place("input", site)] for site in self.sites.values()},
+            {place.name: real for place, real in self.padding.real(batch).items()},
+            results.classes,
+            self.batch_size,
+            self._holds,
+        )
+
+    def _may_change_masks(self) -> bool:
+        """Or the ids that are read from an input of floats."""
+        structure, run = self.engine.structure, self.engine.structure.run
+        calls = [run.calls[e.layer][e.number] for e in self.embedded.values()]
+        numbers = graphs.downstream(
+            x
+            for port, x in zip(structure.inputs, run.feed.x, strict=True)
+            if port.name in set(self.sites.values()) - self.embedded.keys()
+        )
+        moved = numbers | graphs.downstream(call.outputs[0] for call in calls)
+        return not moved.isdisjoint(mask_tests(run)) or any(
+            c.outputs[0].op in numbers for c in calls
+        )
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         super().finish(writer, totals)
-        for port, x in zip(self.engine.signature.inputs, self.trial.batch.x, strict=True):
-            if x.dtype.kind in "iu" and port.name in set(self.sites.values()) - self.embedded:
-                writer.note(f"'{port.name}' takes integers, so the model saw the nearest ones.")
+        for name in self.padding.mask_inputs:
+            if name in self.sites.values():
+                writer.note(f"'{name}' is a mask, so it stays as it is and gets no attribution.")
 
 
 class SmoothGrad(Moving):
@@ -162,19 +198,27 @@ class SmoothGrad(Moving):
     ) -> None:
         super().__init__(setup, method)
         self._steps, self._noise = steps, noise
+        self._ranges = {
+            name: ranges
+            for name, x in first_rows(setup, self.trial, self.padding).items()
+            if (ranges := smoothgrad.column_ranges(x.data, ~np.ma.getmaskarray(x))) is not None
+        }
 
-    def attribute(self, mover: Mover, gradients: Points, step: Step) -> Points:
-        return smoothgrad.smoothgrad(mover, self._steps, self._noise, self.setup.options["seed"])
+    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+        mover, seed = self.mover(batch, results), self.setup.options["seed"]
+        return smoothgrad.smoothgrad(mover, self._steps, self._noise, seed, self._ranges)
 
     def finish(self, writer: Writer, totals: Totals) -> None:
+        scale = "that example's range"
+        if self._ranges:
+            columns = "each column's range in the data"
+            some = len(self._ranges) < len(self.trial.points)
+            scale = f"{scale}, or for {listing(self._ranges)} {columns}" if some else columns
         writer.note(
             f"SmoothGrad: the mean gradient over {self._steps:,} noisy copies of each example, "
-            f"with a standard deviation of {self._noise:g} times that example's range."
+            f"with a standard deviation of {self._noise:g} times {scale}."
         )
         super().finish(writer, totals)
-        for site, point in self.trial.points.items():
-            if point[0].size == 1:
-                writer.warn(f"'{site}' is one number a row, so it has no range and got no noise.")
 
 
 class Integrated(Moving):
@@ -193,9 +237,9 @@ class Integrated(Moving):
         self._steps, self._given = steps, baseline is not None
         self._mean = isinstance(baseline, str) and baseline == "mean"
         self._baseline = (
-            mean_points(setup, self.trial)
+            mean_points(setup, self.trial, self.padding)
             if self._mean
-            else starting_points(setup, baseline, self.trial)
+            else starting_points(setup, baseline, self.trial, self.padding)
         )
 
     @classmethod
@@ -203,10 +247,13 @@ class Integrated(Moving):
         baseline = arguments.get("baseline")
         return [Path(baseline).expanduser()] if isinstance(baseline, str | os.PathLike) else []
 
-    def attribute(self, mover: Mover, gradients: Points, step: Step) -> Points:
+    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+        mover = self.mover(batch, results)
         path = integrated.Path(mover, self._baseline, step.rows["examples", "loss"])
         path.integrate(self._steps)
         errors = path.errors()
+        if not self._steps and (failed := path.fails()).any():
+            raise Doubt(_not_converged(batch.index[failed][0], errors[failed][0]))
         step.rows["examples", "baseline_loss"] = path.start.astype(self.dtype)
         step.rows["examples", "completeness_error"] = errors.astype(self.dtype)
         step.totals["completeness",] = integrated.Completeness.of(errors, mover.batch.index)
@@ -216,7 +263,7 @@ class Integrated(Moving):
         found = totals["completeness",]
         writer.record("completeness", {"max_error": found.worst, "rows_missed": found.missed})
         start = "the data's mean" if self._mean else "the baseline" if self._given else "zeros"
-        if not self._given and (far := far_from_zero(self.setup, self.trial)):
+        if not self._given and (far := far_from_zero(self.setup, self.trial, self.padding)):
             writer.warn(
                 f"The baseline of zeros lies far outside the data in {listing(far, 4)}, so the "
                 "scores compare each row with one that never occurs. Use --baseline mean."
@@ -232,14 +279,40 @@ class Integrated(Moving):
             advice = (
                 "Leave out --steps, and each row gets as many as it needs."
                 if self._steps
-                else "More steps did not help. That is so where the objective hardly changes, is "
-                "not finite, or has a jump or a cut gradient on the way from the --baseline."
+                else "Their objective is not finite, or changes by too little to measure against."
             )
             rows = listing(found.first_missed) + (" and more" if found.missed > 5 else "")
             writer.warn(
                 f"The error is over {integrated.TOLERANCE:.0%} for {found.missed:,} of "
                 f"{len(self.setup.data):,} examples (rows {rows}). {advice}"
             )
+
+
+def _not_converged(row: int, error: float) -> str:
+    if not math.isfinite(error):
+        seen = "are not finite, or miss an objective that does not change"
+    else:
+        seen = f"miss its objective's change by {error:.1%}"
+    return (
+        f"the integrated gradients of row {row} {seen}, and more steps did not help.\n"
+        "Try another --baseline, or use --method times-input. With --steps K, the sum over K "
+        "steps is given whatever its error."
+    )
+
+
+def _by_site(setup: Setup) -> dict[str, Vocabulary]:
+    structure, found = setup.engine.structure, vocabularies(setup)
+    by_call = {
+        call: found[name]
+        for port in structure.inputs
+        for name, call in structure.stand_ins(port.name).items()
+        if name in found
+    }
+    return {
+        name: by_call[encoding.layer, encoding.number]
+        for name, encoding in setup.engine.objective.encodings.sites.items()
+        if (encoding.layer, encoding.number) in by_call
+    }
 
 
 _METHODS: dict[str, type[Inputs]] = {

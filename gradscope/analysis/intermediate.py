@@ -4,6 +4,7 @@ from typing import Unpack
 
 from gradscope.analysis.at_sites import Arrays, AtSites
 from gradscope.analysis.attribution.gradcam import channels_first, class_map, last_feature_map
+from gradscope.analysis.attribution.padding import Padding
 from gradscope.data import Batch
 from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Request, Results
@@ -71,6 +72,7 @@ class GradCam(AtSites):
         self.program = setup.program(
             Request(layers=tuple(layers), pre_activation=pre_activation, values=True)
         )
+        self._padding = Padding(self.engine, self.program)
         self._stored = ("intermediate", "activation") if activations else ("intermediate",)
         self._chosen_for_user = not layer
         # A loss falls as the evidence for the label grows.
@@ -91,9 +93,12 @@ class GradCam(AtSites):
     def tensors(self, batch: Batch, step: Step, results: Results) -> Arrays:
         found = super().tensors(batch, step, results)
         stored = {key: values for key, values in found.items() if key[0] in self._stored}
+        real = self._padding.real(batch)
         for place, first in self._mapped.items():
-            activation, gradient = results.values[place._replace(of="")], results.sites[place]
-            stored["gradcam", place.label] = class_map(activation, self._sign * gradient, first)
+            layer, gradient = place._replace(of=""), self._sign * results.sites[place]
+            stored["gradcam", place.label] = class_map(
+                results.values[layer], gradient, first, real[layer]
+            )
         return stored
 
     def finish(self, writer: Writer, totals: Totals) -> None:

@@ -168,7 +168,15 @@ def input_of(entry: Entry, inputs: list[Sample]) -> Sample:
     else:
         names = [entry["name"], *(entry["name"].rpartition(sign)[0] for sign in "@:")]
         suited = [s for name in names for s in inputs if s.entry["name"] == name]
+        crossed = [s for name in names for s in inputs if s.entry["name"] in name.split("+")]
+        if crossed and not suited:
+            return _cross(entry, list({id(sample): sample for sample in crossed}.values()))
     return (suited or inputs or [Sample(entry, np.empty(0))])[0]
+
+
+def _cross(entry: Entry, parts: list[Sample]) -> Sample:
+    single = all(part.values.size == 1 for part in parts)
+    return Sample(entry, np.array([", ".join(part.value(0) for part in parts)] * single, object))
 
 
 def is_sequence(entry: Entry) -> bool:

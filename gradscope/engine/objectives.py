@@ -1,12 +1,16 @@
 """The number that is differentiated, one for each row: the loss, a class score or a sum."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal
 
 import tensorflow as tf
 
+from gradscope.engine.encodings import Encodings
 from gradscope.engine.endings import ending, is_unbounded
+from gradscope.engine.masks import Masks
 from gradscope.engine.structure import Structure, numbered
 from gradscope.errors import GradscopeError, listing
 from gradscope.models import dialect, losses
@@ -31,9 +35,13 @@ class Objective:
         self.warnings: list[str] = []
         self.losses: list[losses.OutputLoss | None] = [None] * len(structure.run.outputs)
 
+    @cached_property
+    def encodings(self) -> Encodings:
+        return Encodings(self.structure)
+
     def values(self, run: Forward) -> dict[str, tf.Tensor]:
         """Each row's value. There are several, keyed by layer, only for `layer:GLOB`."""
-        return {"": self._sum_rows(run, run.outputs)}
+        return {"": self._sum_rows(run, run.outputs, Masks(run))}
 
     def as_one_batch(self, run: Forward) -> tf.Tensor:
         """The value with all the rows as one batch."""
@@ -85,12 +93,17 @@ class Objective:
             model, self.structure.run.nested, settings, self.network.dtype
         )
 
-    def _sum_rows(self, run: Forward, tensors: list[tf.Tensor]) -> tf.Tensor:
-        rows = tf.shape(run.feed.x[0])[0]
-        sums = [
-            tf.reduce_sum(tf.reshape(tf.cast(tensor, self.network.dtype), (rows, -1)), axis=1)
-            for tensor in filter(is_float, tensors)
-        ]
+    def _sum_rows(self, run: Forward, tensors: list[tf.Tensor], masks: Masks) -> tf.Tensor:
+        """Over the real positions."""
+        rows, sums = tf.shape(run.feed.x[0])[0], []
+        for tensor in filter(is_float, tensors):
+            values = tf.cast(tensor, self.network.dtype)
+            if (real := masks.real(tensor)) is not None:
+                values = tf.where(real, values, tf.zeros_like(values))
+            total = tf.reduce_sum(tf.reshape(values, (rows, -1)), axis=1)
+            if (found := ending(tensor)) and found.activation == "softmax":
+                total = tf.stop_gradient(total) + 0 * total  # it is constant, but for rounding
+            sums.append(total)
         if not sums:
             raise GradscopeError(
                 f"--of {self.description} holds no floating-point values, so it has no gradient.\n"
@@ -228,34 +241,68 @@ class ClassScore(Objective):
         return position == 0 and self.which == "true"
 
     def classes(self, run: Forward) -> tf.Tensor:
+        """The class at each position, and -1 at those that do not count."""
+        classes = self._classes(run, Masks(run))
+        if classes.shape[1:2].as_list() != [None]:
+            return classes
+        pairs = zip(run.feed.x, run.feed.lengths, strict=False)
+        width = max([run.hooks.longest, *(x.shape[1] for x, length in pairs if length is not None)])
+        room = [[0, 0], [0, width - tf.shape(classes)[1]], *[[0, 0]] * (classes.shape.rank - 2)]
+        padded = tf.pad(classes, room, constant_values=-1) if width else classes
+        return tf.ensure_shape(padded, (classes.shape[0], width or None, *classes.shape[2:]))
+
+    def values(self, run: Forward) -> dict[str, tf.Tensor]:
+        masks = Masks(run)
+        scores, classes = self._scores(run), self._classes(run, masks)
+        chosen = tf.gather(scores, tf.maximum(classes, 0), batch_dims=classes.shape.rank)
+        chosen = tf.where(classes >= 0, chosen, tf.zeros_like(chosen))
+        return {"": self._sum_rows(run, [chosen], masks)}
+
+    def _classes(self, run: Forward, masks: Masks) -> tf.Tensor:
         scores = self._scores(run)
+        positions = tf.shape(scores)[:-1]
         if run.feed.classes is not None:
-            return run.feed.classes
+            uneven = scores.shape[1:-1][:1].as_list() == [None]
+            return run.feed.classes[:, : positions[1]] if uneven else run.feed.classes
+        real = masks.real(run.outputs[0])
+        if real is not None:  # the classes may be positions themselves, as in finding a span
+            real = self._classes_last(real)
+            scores = tf.where(real, scores, tf.constant(-math.inf, scores.dtype))
         if self.which == "predicted":
-            return tf.argmax(scores, axis=-1)
-        if self.which != "true":
-            return tf.fill(tf.shape(scores)[:-1], tf.constant(int(self.which), tf.int64))
+            classes = tf.argmax(scores, axis=-1)
+        elif self.which == "true":
+            classes = self._labelled(run, positions)
+        else:
+            classes = tf.fill(positions, tf.constant(int(self.which), tf.int64))
+        if real is None:
+            return classes
+        return tf.where(tf.reduce_any(real, axis=-1), classes, -tf.ones_like(classes))
+
+    def _labelled(self, run: Forward, positions: tf.Tensor) -> tf.Tensor:
         labels: tf.Tensor = run.feed.y[0]
-        if not self.two_sided and labels.shape[1:] == run.outputs[0].shape[1:]:
+        output = run.outputs[0].shape
+        if not self.two_sided and labels.shape[1:].is_compatible_with(output[1:]):
             return tf.argmax(labels, axis=self.axis)
         if labels.dtype.is_floating:
             labels = tf.round(labels)
-        return tf.reshape(tf.cast(labels, tf.int64), tf.shape(scores)[:-1])
-
-    def values(self, run: Forward) -> dict[str, tf.Tensor]:
-        scores, classes = self._scores(run), self.classes(run)
-        return {
-            "": self._sum_rows(run, [tf.gather(scores, classes, batch_dims=classes.shape.rank)])
-        }
+        classes = tf.reshape(tf.cast(labels, tf.int64), positions)
+        ignored = self.losses[0].argument("ignore_class") if self.losses[0] else None
+        if ignored is None:
+            return classes
+        return tf.where(tf.equal(classes, ignored), -tf.ones_like(classes), classes)
 
     def _scores(self, run: Forward) -> tf.Tensor:
-        scores = found.logits if (found := ending(run.outputs[0])) else run.outputs[0]
-        scores = scores[:, None] if scores.shape.rank == 1 else scores
-        if self.axis != -1:
-            axes = list(range(scores.shape.rank))
-            axes.append(axes.pop(self.axis))
-            scores = tf.transpose(scores, axes)
+        found = ending(run.outputs[0])
+        scores = self._classes_last(found.logits if found else run.outputs[0])
         return tf.concat([-scores, scores], axis=-1) if self.two_sided else scores
+
+    def _classes_last(self, values: tf.Tensor) -> tf.Tensor:
+        values = values[:, None] if values.shape.rank == 1 else values
+        if self.axis == -1:
+            return values
+        axes = list(range(values.shape.rank))
+        axes.append(axes.pop(self.axis))
+        return tf.transpose(values, axes)
 
 
 class LayerSum(Objective):
@@ -276,7 +323,8 @@ class LayerSum(Objective):
                 self.warnings.append(_constant_sum(f"The layer {name}"))
 
     def values(self, run: Forward) -> dict[str, tf.Tensor]:
-        sums = {name: self._sum_rows(run, self._outputs(run, name)) for name in self.layers}
+        masks = Masks(run)
+        sums = {name: self._sum_rows(run, self._outputs(run, name), masks) for name in self.layers}
         return sums if len(sums) > 1 else {"": sums[self.layers[0]]}
 
     @staticmethod
@@ -301,13 +349,13 @@ def make_objective(structure: Structure) -> Objective:
             "Use loss, step, output, class:predicted, class:true, class:K or layer:NAME."
         )
     objective = Objective(structure)
-    if any(output.activation == "softmax" for output in objective.signature().outputs):
+    if any(found and found.activation == "softmax" for found in structure.endings):
         objective.warnings.append(_constant_sum("The model"))
     return objective
 
 
 def _constant_sum(who: str) -> str:
     return (
-        f"{who} ends in a softmax, which always sums to 1, so that sum's gradient is only "
-        "rounding noise. For a class's score use --of class:predicted."
+        f"{who} ends in a softmax, which always sums to 1, so that sum's gradient is zero. "
+        "For a class's score use --of class:predicted."
     )

@@ -1,15 +1,19 @@
 """The places in a pass, other than weights, at which a request reads values and gradients."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from gradscope.engine import graphs
+from gradscope.engine.encodings import Encoding, as_floats
 from gradscope.engine.endings import ending
+from gradscope.engine.holding import holding, shifting
 from gradscope.engine.objectives import Objective
 from gradscope.engine.reasons import why_shape_varies
 from gradscope.engine.request import Place, Request
-from gradscope.engine.structure import Structure, numbered
+from gradscope.engine.structure import numbered
+from gradscope.errors import listing
 from gradscope.models import dialect
 from gradscope.models.dialect import is_float
 from gradscope.models.forward import Feed, Forward, Hooks
@@ -39,27 +43,38 @@ class Site:
         room = tf.stack([[0] * len(self.size), self.size - tf.shape(tensor)], axis=1)
         return tf.ensure_shape(tf.pad(tensor, room), self.size)
 
+    def as_row(self, tensor: tf.Tensor) -> tf.Tensor:
+        """In the shape that the results have, even for a row that is longer than theirs."""
+        if self.size is not None:
+            tensor = self.padded(tensor[tuple(map(slice, self.size))])
+        return tensor if tensor.shape[:1] == [1] else tensor[None]
+
 
 def hooks_for(objective: Objective, request: Request, feed: Feed) -> Hooks:
     structure = objective.structure
-    replaced = {
-        call: feed.embedded[name]
-        for port in structure.inputs
-        if feed.embedded
-        for name, call in structure.stand_ins(port.name).items()
-        if name in feed.embedded
-    }
-    encoders = {
-        layer
-        for port in structure.inputs
-        for layer, _ in (structure.stand_ins(port.name).values() if request.inputs else ())
-    }
-    watched = {*request.layers, *objective.layers}
-    # Our recurrent loops have a first derivative only.
-    loop = None if request.curvature in ("hessian", "ggn") else structure.hooks.loop
-    return replace(
-        structure.hooks, watched=watched, replaced=replaced, encoders=encoders, loop=loop
+    encodings = objective.encodings.sites if request.inputs else {}
+    lookups = {encoding.layer for encoding in encodings.values()}
+    hooks = replace(
+        structure.hooks,
+        watched={*request.layers, *objective.layers},
+        replaced={
+            (e.layer, e.number): feed.embedded[n]
+            for n, e in encodings.items()
+            if n in feed.embedded
+        },
+        encoders=lookups,
+        # Our recurrent loops have a first derivative only.
+        loop=None if request.curvature in ("hessian", "ggn") else structure.hooks.loop,
+        longest=max((size for _, shape in request.sizes for size in shape[1:2]), default=0),
     )
+    rewrites = [holding(objective.network, feed, hooks, lookups)] if feed.real else []
+    if integers := [
+        (x, feed.embedded[port.name])
+        for port, x in zip(structure.inputs, feed.x, strict=True)
+        if port.name in feed.embedded and port.name not in encodings
+    ]:
+        rewrites.append(shifting(integers))
+    return replace(hooks, rewrites=tuple(rewrites))
 
 
 def find_sites(
@@ -72,9 +87,8 @@ def find_sites(
         else:
             found = _layer_sites(run, layer, request.pre_activation, list(values.values()))
         sites.update({Place("intermediate", name): site for name, site in found.items()})
-    for port, x in zip(objective.structure.inputs, run.feed.x, strict=True):
-        found = _input_sites(run, objective.structure, port.name, x) if request.inputs else {}
-        sites.update({Place("input", name): site for name, site in found.items()})
+    if request.inputs:
+        sites.update({Place("input", name): site for name, site in _input_sites(run, objective)})
     for place, site in sites.items():
         if not site.tensors or site.value.shape.is_fully_defined():
             continue
@@ -131,21 +145,29 @@ def _logits_read(run: Forward, output: tf.Tensor, values: list[tf.Tensor]) -> tf
     return next((x for x in candidates if x is not None and x.op in read), None)
 
 
-def _input_sites(run: Forward, structure: Structure, name: str, x: tf.Tensor) -> dict[str, Site]:
-    if embeddings := structure.stand_ins(name):
-        found = {}
-        for site, (layer, number) in embeddings.items():
-            call = run.calls[layer][number]
-            ids = None if dialect.is_encoder(call.layer) else call.input
-            note = f"{'categories' if ids is None else 'token ids'} have no gradient"
-            found[site] = Site(
-                call.outputs[:1], note=f"{note}: taken at the output of {layer}", ids=ids
-            )
-        return found
+def _input_sites(run: Forward, objective: Objective) -> Iterator[tuple[str, Site]]:
+    encodings = objective.encodings
+    for port, x in zip(objective.structure.inputs, run.feed.x, strict=True):
+        if port.name in encodings.plain:
+            yield port.name, _plain_site(x)
+        for name, encoding in encodings.sites.items():
+            if encoding.inputs[0] == port.name:
+                yield name, _encoded_site(run, encoding)
+
+
+def _plain_site(x: tf.Tensor) -> Site:
     if is_float(x):
-        return {name: Site([x])}
-    floats = [c for c in graphs.copies(x) if is_float(c) and not is_float(c.op.inputs[0])]
-    if floats:
-        return {name: Site(floats, like=x, note="integer values, differentiated as floats")}
+        return Site([x])
+    if floats := as_floats(x):
+        return Site(floats, like=x, note="integer values, differentiated as floats")
     kind = "text" if x.dtype == tf.string else "integers"
-    return {name: Site([], reason=f"it holds {kind} that the model never uses as numbers")}
+    return Site([], reason=f"it holds {kind} that the model never uses as numbers")
+
+
+def _encoded_site(run: Forward, encoding: Encoding) -> Site:
+    call = run.calls[encoding.layer][encoding.number]
+    ids = call.input if dialect.is_a(call.layer, "Embedding") else None
+    what = f"{'categories' if ids is None else 'token ids'} have no gradient"
+    if encoding.inputs[1:]:
+        what = f"the cross of {listing(encoding.inputs)}"
+    return Site(call.outputs[:1], note=f"{what}: taken at the output of {encoding.layer}", ids=ids)

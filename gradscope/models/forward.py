@@ -1,14 +1,16 @@
 """One forward pass, with every layer call recorded. The model is not rebuilt."""
 
+import inspect
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
 
 from gradscope.models import dialect, losses, ports
 from gradscope.models.isolation import isolate, loop_counters
@@ -19,6 +21,7 @@ from gradscope.models.states import Tap, tap_states
 from gradscope.models.step import Taped, run_step
 
 Function = Callable[..., tf.Tensor]
+Rewrite = Callable[[tf.Tensor], tf.Tensor]  # an operation's output, to what the model gets for it
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,8 @@ class Feed:
     x: tuple[tf.Tensor, ...]
     y: tuple[tf.Tensor | None, ...] = ()
     sample_weight: tuple[tf.Tensor | None, ...] = ()
-    embedded: dict[str, tf.Tensor] = field(default_factory=dict)  # in place of looking ids up
+    embedded: dict[str, tf.Tensor] = field(default_factory=dict)  # in place of ids or integers
+    real: tuple[tf.Tensor, ...] = ()  # x before it was moved, whose masks are kept
     classes: tf.Tensor | None = None  # in place of those that a class score would choose
     column: tf.Tensor | None = None  # of the curvature's square root, for each row
     clip: tf.Tensor | None = None  # for each row, the most that its gradient's norm may be
@@ -54,6 +58,13 @@ class Call:
     def input(self) -> tf.Tensor:
         return self.args[0] if self.args else next(iter(self.kwargs.values()))
 
+    @cached_property
+    def masks(self) -> dict[str, tf.Tensor]:
+        """The arguments that are masks, by their names."""
+        names = inspect.signature(self.layer.call).parameters
+        given = dict(list(zip(names, self.args, strict=False))[1:]) | self.kwargs
+        return {name: value for name, value in given.items() if name.endswith("mask")}
+
     @property
     def pre_activation(self) -> tf.Tensor | None:
         return self.activated[0] if len(self.activated) == 1 else None
@@ -76,6 +87,8 @@ class Hooks:
     # What runs the built-in recurrent layers' loops, and calls the tokenisers, if not Keras.
     loop: Loop | None = None
     tokenise: Callable[[Function, tf.Tensor], tf.Tensor] | None = None
+    longest: int = 0  # the most positions in a row, where the model makes their number differ
+    rewrites: tuple[Rewrite, ...] = ()  # for each operation of the model's that has one output
 
 
 class Forward:
@@ -97,6 +110,8 @@ class Forward:
         self.outputs: list[tf.Tensor] = []
         self.calls: dict[str, list[Call]] = defaultdict(list)
         self.hidden: set[str] = set()  # layers called inside a loop or another graph
+        # Layers' inputs, each with the mask that it came with: some layers take it off.
+        self.masks: list[tuple[tf.Tensor, tf.Tensor]] = []
         self.terms: list[tf.Tensor] = []
         self.activities = 0  # how many of the terms are activity regularisers'
         self.penalties: list[tf.Tensor] = []
@@ -172,6 +187,8 @@ class Forward:
             self.hidden.add(name)
             return function(*args, **kwargs)
         call = Call(layer, args, kwargs)
+        given = dialect.tree_of(layer).flatten([args, kwargs])
+        self.masks += [(x, mask) for x in given if (mask := dialect.mask_of(x)) is not None]
         start = self.graph.version
         self._open.append(call)
         try:
@@ -184,7 +201,8 @@ class Forward:
         if replacement is not None:
             if None in tuple(result.shape) and replacement.shape.rank == result.shape.rank:
                 replacement = tf.slice(replacement, [0] * result.shape.rank, tf.shape(result))
-            result = tf.cast(tf.reshape(replacement, tf.shape(result)), result.dtype)
+            replacement = tf.cast(tf.reshape(replacement, tf.shape(result)), result.dtype)
+            result = dialect.annotated(replacement, dialect.mask_of(result), None)
         tree = dialect.tree_of(layer)
         if name in self.hooks.watched:
             result = tree.map_structure(_watched, result)
@@ -192,6 +210,17 @@ class Forward:
         call.ops = range(start, self.graph.version)
         self.calls[name].append(call)
         return result
+
+    def rewrite(
+        self, kind: str, inputs: object, attrs: object, outputs: Sequence[tf.Tensor], **_: object
+    ) -> list[tf.Tensor] | None:
+        """TensorFlow calls this after each new operation, and takes the outputs that it gives."""
+        if len(outputs) != 1 or not tf.is_symbolic_tensor(outputs[0]):
+            return None
+        output = outputs[0]
+        for rewrite in self.hooks.rewrites if output.graph is self.graph else ():
+            output = rewrite(output)
+        return [output]
 
     def activate(
         self, name: str, layer: keras.Layer, activation: Function, x: tf.Tensor, /, **kwargs: object
@@ -226,15 +255,25 @@ def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
         moving = network.settings.training and not hooks.batch_statistics
         isolate(shadows, network.names.everything, run, moving_statistics=moving)
         model, settings = network.model, network.settings
-        if settings.of == "step":
-            find = partial(losses.output_losses, model, settings=settings, dtype=network.dtype)
-            losses.compile_with(shadows, model, find)
-            run.step = run_step(model, network.names, run.as_given_to_fit(), run.seed)
-            run.outputs = [None] * max(1, len(settings.labels))  # a place for each of the labels
-        else:
-            run.nested = model(run.inputs, training=settings.training and takes_training(model))
-            run.outputs = dialect.tree_of(model).flatten(run.nested)
+        with _rewriting(run):
+            if settings.of == "step":
+                find = partial(losses.output_losses, model, settings=settings, dtype=network.dtype)
+                losses.compile_with(shadows, model, find)
+                run.step = run_step(model, network.names, run.as_given_to_fit(), run.seed)
+                run.outputs = [None] * max(1, len(settings.labels))  # a place for each label
+            else:
+                run.nested = model(run.inputs, training=settings.training and takes_training(model))
+                run.outputs = dialect.tree_of(model).flatten(run.nested)
         yield run
+
+
+@contextmanager
+def _rewriting(run: Forward) -> Iterator[None]:
+    with ExitStack() as stack:
+        if run.hooks.rewrites:
+            op_callbacks.add_op_callback(run.rewrite)
+            stack.callback(op_callbacks.remove_op_callback, run.rewrite)
+        yield
 
 
 def takes_training(model: keras.Model) -> bool:

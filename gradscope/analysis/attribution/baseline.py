@@ -3,93 +3,110 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gradscope.analysis.attribution.moved import Mover, Points
-from gradscope.data import Input
+from gradscope.analysis.attribution.padding import Padding
+from gradscope.data import Batch, Input
 from gradscope.data.inputs import adapt_input, fitted
 from gradscope.data.log import Log, Place
 from gradscope.errors import GradscopeError, listing
 from gradscope.run.setup import Setup
 
-_JUDGED_ROWS, _LEAST_ROWS = 512, 8
+_JUDGED_ROWS, _LEAST_ROWS, _JUDGED_VALUES = 512, 8, 2**20
 
 
-def starting_points(setup: Setup, baseline: object, trial: Mover) -> Points:
+def starting_points(setup: Setup, baseline: object, trial: Mover, padding: Padding) -> Points:
     """One row for each point of the trial's. An input with no baseline starts from zeros."""
-    engine, first, like = setup.engine, setup.first(), trial.points
-    sites = {
-        port.name: [
-            site for site in engine.structure.stand_ins(port.name) or [port.name] if site in like
-        ]
-        for port in engine.signature.inputs
+    encodings, ports = setup.engine.objective.encodings.sites, setup.engine.signature.inputs
+    points = {name: np.zeros_like(point[:1]) for name, point in trial.points.items()}
+    sources = {
+        site: set(encodings[site].inputs) if site in encodings else {site}
+        for site in points
+        if site not in padding.mask_inputs
     }
-    given = _by_input(_read(baseline), [name for name in sites if sites[name]])
-    points = {name: np.zeros_like(point[:1]) for name, point in like.items()}
-    if given:
+    names = [port.name for port in ports if any(port.name in s for s in sources.values())]
+    if given := _by_input(_read(baseline), names):
+        first = setup.first()
         x = tuple(
             _as_row(given[port.name], port, row) if port.name in given else row
-            for port, row in zip(engine.signature.inputs, first.x, strict=True)
+            for port, row in zip(ports, first.x, strict=True)
         )
-        results = engine.run(
-            trial.request, engine.feed(replace(first, x=x))
-        )  # this looks token ids up
-        found = {place.name: np.asarray(point) for place, point in results.values.items()}
-        points |= {site: found[site] for name in given for site in sites[name]}
+        whole = zip(first.lengths, (*first.x, *first.y, *first.sample_weight), strict=False)
+        lengths = tuple(n if n is None else np.full_like(n, rows.shape[1]) for n, rows in whole)
+        found = padding.values(replace(first, x=x, lengths=lengths))  # this looks token ids up
+        points |= {site: found[site] for site, inputs in sources.items() if inputs <= set(given)}
     return points
 
 
-def mean_points(setup: Setup, trial: Mover) -> Points:
-    """The mean of each input's finite values over all of DATA; for ids, of their embeddings."""
-    engine, like = setup.engine, trial.points
-    direct = {
-        port.name: n for n, port in enumerate(engine.signature.inputs) if _is_plain(setup, port)
-    }
-    if trial.request.sizes or trial.batch.lengths:
-        raise GradscopeError("--baseline mean needs rows of one length.\nLeave it out, for zeros.")
-    totals = {site: np.zeros((2, *point.shape[1:])) for site, point in like.items()}
-    with setup.all_data() as data:
-        for start in range(0, len(data), trial.size):
-            batch = data.read(start, start + trial.size)
-            points = {name: batch.x[n] for name, n in direct.items()}
-            if like.keys() - direct.keys():  # any labels will do
-                labelled = replace(trial.batch.take(np.zeros(len(batch), int)), x=batch.x)
-                values = engine.run(trial.request, engine.feed(labelled)).values
-                points = {place.name: np.asarray(point) for place, point in values.items()}
-            for site, total in totals.items():
-                finite = np.isfinite(points[site])
-                total += points[site].sum(axis=0, dtype=float, where=finite), finite.sum(axis=0)
+def mean_points(setup: Setup, trial: Mover, padding: Padding) -> Points:
+    """The mean of the real, finite values at each position over all of DATA; for ids, embedded."""
+    totals = {site: np.zeros((2, *point.shape[1:])) for site, point in trial.points.items()}
+    for points, real in data_points(setup, trial, padding):
+        for site, total in totals.items():
+            counted = real[site] & np.isfinite(points[site])
+            total += points[site].sum(axis=0, dtype=float, where=counted), counted.sum(axis=0)
     return {
-        site: (t[:1] / np.maximum(t[1], 1)).astype(like[site].dtype) for site, t in totals.items()
+        site: (total[:1] / np.maximum(total[1], 1)).astype(trial.points[site].dtype)
+        for site, total in totals.items()
     }
 
 
-def far_from_zero(setup: Setup, trial: Mover) -> list[str]:
+def data_points(
+    setup: Setup, trial: Mover, padding: Padding, most: int | None = None
+) -> Iterator[tuple[Points, Points]]:
+    """DATA's values at each site, and which are real, whichever rows are explained."""
+    with setup.all_data(most) as data:
+        for start in range(0, len(data), trial.size):
+            batch = _labelled(data.read(start, start + trial.size), trial.batch)
+            real = {place.name: flags for place, flags in padding.real(batch).items()}
+            yield padding.values(batch), real
+
+
+def first_rows(setup: Setup, trial: Mover, padding: Padding) -> dict[str, np.ma.MaskedArray]:
+    """Enough of DATA to judge the scale of each input that is used as numbers."""
+    plain = set(trial.points) - {*setup.engine.objective.encodings.sites, *padding.mask_inputs}
+    if not plain:
+        return {}
+    size = sum(point[0].size for point in trial.points.values())
+    most = np.clip(_JUDGED_VALUES // size, _LEAST_ROWS, _JUDGED_ROWS)
+    parts = list(data_points(setup, trial, padding, int(most)))
+    return {
+        name: np.ma.masked_invalid(
+            np.ma.concatenate([np.ma.array(x[name], mask=~real[name]) for x, real in parts])
+        )
+        for name in trial.points
+        if name in plain
+    }
+
+
+def far_from_zero(setup: Setup, trial: Mover, padding: Padding) -> list[str]:
     """The features for which zero lies over two standard deviations beyond DATA's first rows."""
-    found = []
-    with setup.all_data(_JUDGED_ROWS) as data:
-        batch = data.read(0, min(_JUDGED_ROWS, max(trial.size, _LEAST_ROWS)))
-        for port, field, x in zip(
-            setup.engine.signature.inputs, data.fields[0], batch.x, strict=True
-        ):
-            if port.name not in trial.points or not _is_plain(setup, port) or len(x) < _LEAST_ROWS:
-                continue
-            rows = np.ma.masked_invalid(x.reshape(len(x), -1).astype(float))
-            gap = np.maximum(rows.min(axis=0), -rows.max(axis=0))
-            far = ((gap > 2 * rows.std(axis=0)) & (rows.std(axis=0) > 0)).filled(False)
-            if field.columns:
-                found += [name for name, is_far in zip(field.columns, far, strict=True) if is_far]
-            elif far.mean() > (0.5 if x.ndim > 2 else 0):
-                found.append(f"'{port.name}'")
+    found, inputs = [], first_rows(setup, trial, padding)
+    for port, field in zip(setup.engine.signature.inputs, setup.data.fields[0], strict=True):
+        if len(x := inputs.get(port.name, np.ma.zeros(0))) < _LEAST_ROWS:
+            continue
+        rows = x.reshape(len(x), -1).astype(float)
+        gap = np.maximum(rows.min(axis=0), -rows.max(axis=0))
+        far = ((gap > 2 * rows.std(axis=0)) & (rows.std(axis=0) > 0)).filled(False)
+        if field.columns:
+            found += [name for name, is_far in zip(field.columns, far, strict=True) if is_far]
+        elif far.mean() > (0.5 if x.ndim > 2 else 0):
+            found.append(f"'{port.name}'")
     return found
 
 
-def _is_plain(setup: Setup, port: Input) -> bool:
-    return not setup.engine.structure.stand_ins(port.name)
+def _labelled(batch: Batch, like: Batch) -> Batch:
+    """Any labels will do, if they are as long as their rows."""
+    like, inputs = like.take(np.zeros(len(batch), int)), len(batch.x)
+    own = batch.lengths[:inputs]
+    steps = next((n for n in own if n is not None), None)
+    others = (n if n is None or steps is None else steps for n in like.lengths[inputs:])
+    return replace(like, x=batch.x, lengths=(*(own or like.lengths[:inputs]), *others))
 
 
 def _read(baseline: object) -> Any:

@@ -16,12 +16,15 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 
-def class_map(activation: np.ndarray, gradient: np.ndarray, first: bool) -> np.ndarray:
+def class_map(
+    activation: np.ndarray, gradient: np.ndarray, first: bool, real: np.ndarray | bool = True
+) -> np.ndarray:
     """The channels, weighted by their mean gradients: the positive part, with each row's peak 1."""
+    activation, gradient = np.where(real, activation, 0), np.where(real, gradient, 0)
     if first:
         activation, gradient = np.moveaxis(activation, 1, -1), np.moveaxis(gradient, 1, -1)
     positions = tuple(range(1, activation.ndim - 1))
-    weights = gradient.mean(positions, dtype=np.float64)
+    weights = gradient.sum(positions, dtype=np.float64)  # the peak divides the count out
     heat = np.maximum(np.einsum("n...c,nc->n...", activation, weights), 0)
     peak = heat.max(positions, keepdims=True)
     return heat / np.where(peak == 0, 1, peak)

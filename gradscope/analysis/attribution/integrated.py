@@ -19,6 +19,7 @@ TOLERANCE = 0.01
 # error allowed in one piece as a share of the whole change.
 _ATTEMPTS = ((32, 2e-3), (64, 2e-4), (256, 2e-5))
 _AIM = TOLERANCE / 2
+_CANCELLING = 1e-3  # a miss that is this share of the attributions' total size is harmless
 _MOST_POINTS = 2048  # for a row in one attempt: where the objective jumps, halving never ends
 _MOST_HALVINGS = 20
 _ROUNDING = {2: 1e-3, 4: 2e-7, 8: 4e-16}  # by the size in bytes of the model's coarsest floats
@@ -29,7 +30,10 @@ class Path:
 
     def __init__(self, mover: Mover, baseline: Points, values: np.ndarray) -> None:
         self._mover, self._baseline = mover, baseline
-        self._spans = {name: x - baseline[name] for name, x in mover.points.items()}
+        self._spans = {
+            name: np.where(mover.real[name], x - baseline[name], 0)
+            for name, x in mover.points.items()
+        }
         self._rows = np.arange(len(values))
         self.start = self._values(self._rows, np.zeros(len(values)))
         self._end = values.astype(np.float64)
@@ -52,9 +56,19 @@ class Path:
 
     def errors(self) -> np.ndarray:
         """How far each row's attributions are from adding up, as a share of the change."""
-        gap = abs(sum(map(row_sums, self.attributions.values())) - self._change)
+        gap = self._gaps()
         rounding = _ROUNDING[self._mover.engine.network.dtype.size] * self._scale
         return np.where(gap <= rounding, 0, gap / abs(self._change))
+
+    def fails(self) -> np.ndarray:
+        """The rows whose miss is due to neither rounding nor large attributions that cancel."""
+        size = sum(row_sums(abs(values)) for values in self.attributions.values())
+        rounding = _ROUNDING[self._mover.engine.structure.precision] * np.maximum(self._scale, size)
+        harmless = self._gaps() <= np.maximum(_CANCELLING * size, 16 * rounding)
+        return np.isfinite(self._end) & ~(self.errors() <= TOLERANCE) & ~harmless
+
+    def _gaps(self) -> np.ndarray:
+        return np.asarray(abs(sum(map(row_sums, self.attributions.values())) - self._change))
 
     def _refine(self, chosen: np.ndarray, pieces: int, share: float) -> None:
         for total in self.attributions.values():

@@ -8,6 +8,7 @@ import tensorflow as tf
 from gradscope.data import Batch
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
+from gradscope.models.dialect import is_float
 from gradscope.run.job import as_arrays
 
 REQUEST = Request(inputs=True, values=True)
@@ -23,19 +24,39 @@ class Mover:
     request: Request
     batch: Batch
     points: Points  # the batch's own
+    real: Points  # which of their values are no padding, and so may move
     classes: np.ndarray | None
     size: int  # the most rows to evaluate at once
+    holds: bool  # whether moving could change a mask
 
     def at(self, rows: np.ndarray, points: Points) -> tuple[np.ndarray, Points]:
         """The objective and its gradients, for these positions in the batch moved to `points`."""
-        dtype = self.engine.network.dtype.name
-        feed = self.engine.feed(
-            self.batch.take(rows), {n: x.astype(dtype) for n, x in points.items()}
+        feed = self.engine.feed(self.batch.take(rows))
+        x, embedded = list(feed.x), {}
+        floats = {
+            port.name: number
+            for number, port in enumerate(self.engine.signature.inputs)
+            if port.name in self.engine.objective.encodings.plain and is_float(x[number])
+        }
+        for name, point in points.items():
+            own = self.points[name][rows]
+            point = np.where(self.real[name][rows], point, own).astype(own.dtype)
+            if name in floats:
+                x[floats[name]] = tf.cast(point, x[floats[name]].dtype)
+            else:
+                embedded[name] = tf.constant(point)
+        feed = replace(
+            feed,
+            x=tuple(x),
+            embedded=embedded,
+            real=feed.x if self.holds else (),
+            classes=None if self.classes is None else tf.constant(self.classes[rows]),
         )
-        if self.classes is not None:
-            feed = replace(feed, classes=tf.constant(self.classes[rows]))
         results = as_arrays(self.engine.run(self.request, feed))
-        gradients = {place.label: value for place, value in results.sites.items()}
+        gradients = {
+            place.label: np.where(self.real[place.name][rows], gradient, 0)
+            for place, gradient in results.sites.items()
+        }
         return results.loss.astype(np.float64), gradients
 
 

@@ -113,19 +113,29 @@ def test_steps_go_where_the_objective_is_steep():
     assert "for 1 of 3 examples (rows 0). Leave out --steps" in fixed.warnings[0]
 
 
-def test_a_jump_is_reported():
+def test_a_jump_is_refused_unless_the_steps_are_given():
     model = one_function(lambda x: x + tf.stop_gradient(tf.cast(x > 0.3, "float32")))
-    x = np.array([[0.2], [1.0], [np.nan]], "float32")
-    result = gradscope.input_gradients(model, x, method="integrated", of="output")
-    np.testing.assert_allclose(result["examples/completeness_error"], [0, 0.5, np.nan], atol=1e-4)
+    x = np.array([[0.2], [np.nan], [1.0]], "float32")
+    options = {"method": "integrated", "of": "output"}
+    with pytest.raises(GradscopeError, match=r"row 2 miss its objective's change by 50\.0%"):
+        gradscope.input_gradients(model, x, **options)
+    result = gradscope.input_gradients(model, x, steps=4, **options)
+    np.testing.assert_allclose(result["examples/completeness_error"], [0, np.nan, 0.5], atol=1e-4)
     assert "(rows 1, 2)" in result.warnings[-1]
 
 
-def test_integer_pixels_move_through_whole_values():
-    model = one_function(lambda x: (tf.cast(x, "float32") / 255) ** 2, dtype="uint8")
-    x = np.array([[255], [128]], "uint8")
+def test_attributions_that_cancel_are_not_refused():
+    model = one_function(lambda x: tf.exp(x[:, :1]) - 1 - (np.e - 1) * x[:, 1:], width=2)
+    x = np.ones((1, 2), "float32")
     result = gradscope.input_gradients(model, x, method="integrated", of="output")
-    np.testing.assert_allclose(result["x"], (x / 255) ** 2, rtol=0.01)
+    oracle.assert_close(result["x"], [[np.e - 1, 1 - np.e]])
+
+
+def test_integers_move_as_floats():
+    model = one_function(lambda x: tf.cast(x, "float32") ** 3, dtype="uint8")
+    x = np.array([[1], [2]], "uint8")
+    result = gradscope.input_gradients(model, x, method="integrated", of="output")
+    np.testing.assert_allclose(result["x"], x**3, rtol=1e-3)
 
 
 def test_a_baseline_of_ids_and_one_for_each_input():
@@ -152,6 +162,14 @@ def test_smoothgrad_has_the_stated_noise():
     x[:, 0] = 1, 10
     result = gradscope.input_gradients(model, x, method="smoothgrad", noise=0.5, of="output")
     np.testing.assert_allclose(result["x"][:, 1:].mean(axis=1), [0.25, 25], rtol=0.04)
+
+
+@pytest.mark.parametrize("units", [[3.0], [1.0, 1000.0]])
+def test_smoothgrad_scales_columns_in_their_own_units_by_the_data(units):
+    model = one_function(lambda x: tf.reduce_sum(x**3, 1, keepdims=True) / 3, width=len(units))
+    x = np.outer(np.linspace(0, 1, 200), units).astype("float32")
+    result = gradscope.input_gradients(model, x, method="smoothgrad", noise=1.0, of="output")
+    np.testing.assert_allclose((result["x"] - x**2).mean(axis=0), np.square(units), rtol=0.06)
 
 
 @pytest.mark.parametrize("method", ["smoothgrad", "integrated"])

@@ -1,0 +1,223 @@
+"""Padding gets no attribution and changes none, whoever makes the mask."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from keras import layers, ops
+
+import gradscope
+from tests import oracle
+from tests.building import chain, floats, shaken
+
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+
+STEPS = floats(3, 2, rows=2)
+WORDS = np.array([[3, 5, 2], [7, 1, 4]], "int32")
+ONES = np.ones((2, 3), "float32")
+
+
+def padded(x, value=0, before=0, after=2):
+    return np.pad(x, [(0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)], constant_values=value)
+
+
+def stack(library, *parts, shape=(None, 2), dtype="float32"):
+    library.utils.set_random_seed(0)
+    return shaken(library.Sequential([library.Input(shape, dtype=dtype), *parts]))
+
+
+def pooled(library, *first, **options):
+    L = library.layers
+    top = L.Dense(3, "tanh"), L.GlobalAveragePooling1D(), L.Dense(1, "tanh")
+    return stack(library, *first, *top, **options)
+
+
+class Own(keras.Model):
+    """`pool(inputs, model)` gives one vector a row."""
+
+    def __init__(self, pool):
+        super().__init__()
+        self.pool, self.table = pool, layers.Embedding(9, 2)
+        self.step, self.head = layers.Dense(3, "tanh"), layers.Dense(1, "tanh")
+        self.table.build(), self.step.build((None, 2)), self.head.build((None, 3))
+
+    def call(self, inputs):
+        return self.head(self.pool(inputs, self))
+
+
+def mean_where(h, real):
+    real = tf.cast(real, h.dtype)[..., None]
+    return tf.reduce_sum(h * real, 1) / tf.reduce_sum(real, 1)
+
+
+def two_inputs():
+    ids, extra = keras.Input((None,), dtype="int32", name="a"), keras.Input((None, 2), name="b")
+    joined = ops.concatenate([layers.Embedding(9, 2)(ids), extra], -1)
+    mean = layers.GlobalAveragePooling1D()(layers.Dense(3, "tanh")(joined), mask=ids != 0)
+    return shaken(keras.Model([ids, extra], layers.Dense(1)(mean)))
+
+
+# A model, its rows without padding, and the same rows with it.
+CASES = {
+    "recurrent": lambda: (
+        stack(keras, layers.Masking(-9.0), layers.GRU(3), layers.Dense(1)),
+        [STEPS],
+        [padded(STEPS, -9)],
+    ),
+    "keras 2": lambda: (
+        pooled(tf_keras, tf_keras.layers.Masking(-1.0)),
+        [STEPS],
+        [padded(STEPS, -1)],
+    ),
+    "deeper and nested": lambda: (
+        pooled(keras, layers.Rescaling(2.0, 4.0), stack(keras, layers.Masking())),
+        [STEPS],
+        [padded(STEPS, -2)],
+    ),
+    "by hand": lambda: (
+        Own(lambda x, m: mean_where(m.step(x), tf.reduce_any(x != 5, -1))),
+        [STEPS],
+        [padded(STEPS, 5)],
+    ),
+    "mask_zero": lambda: (
+        pooled(keras, layers.Embedding(9, 2, mask_zero=True), shape=(None,), dtype="int32"),
+        [WORDS],
+        [padded(WORDS)],
+    ),
+    "a mask input": lambda: (
+        Own(lambda x, m: mean_where(m.step(m.table(x[0])), x[1])),
+        [WORDS, ONES],
+        [padded(WORDS, 8), padded(ONES)],
+    ),
+    "another input's mask": lambda: (
+        two_inputs(),
+        [WORDS, STEPS],
+        [padded(WORDS), padded(STEPS, 50)],
+    ),
+}
+
+
+METHODS = {
+    "smoothgrad": {"method": "smoothgrad", "steps": 3},
+    "integrated": {"method": "integrated", "baseline": "mean"},
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "method"),
+    [*((case, "smoothgrad") for case in CASES if case != "recurrent"), ("recurrent", "integrated")],
+)
+def test_padding_changes_nothing(case, method):
+    options = METHODS[method]
+    model, *both = CASES[case]()
+    both = [x if x[1:] else x[0] for x in both]
+    bare, long = (gradscope.input_gradients(model, (x,), of="output", **options) for x in both)
+    assert np.any(bare[next(iter(bare))])
+    for name in bare:
+        np.testing.assert_allclose(long[name][:, :3], bare[name], rtol=1e-3, atol=1e-6)
+        assert not long[name][:, 3:].any()
+    assert not long.warnings
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras 3", "keras 2"])
+def test_a_real_step_stays_real_on_the_mask_value(library):
+    """Every step is zeros at the baseline, and the second row's first step is again halfway."""
+    model = pooled(library, library.layers.Masking())
+    unmasked = chain(*model.layers[1:])
+    baseline = np.zeros((5, 2), "float32")
+    baseline[0] = -STEPS[1, 0]
+    x = padded(STEPS)
+    result = gradscope.input_gradients(
+        model, x, of="output", method="integrated", baseline=baseline
+    )
+    start = baseline[None, :3]
+    points = [start + (k + 0.5) / 50 * (STEPS - start) for k in range(50)]
+    points = tf.constant(np.concatenate(points))
+    with tf.GradientTape() as tape:
+        tape.watch(points)
+        values = unmasked(points)
+    slopes = tape.gradient(values, points).numpy().reshape(50, *STEPS.shape).mean(0)
+    oracle.assert_close(result["input"], padded(slopes * (STEPS - start)), 5e-3)
+    oracle.assert_close(result["examples/baseline_loss"], np.ravel(unmasked(start))[[0, 0]])
+
+
+def test_steps_that_change_places_before_their_mask():
+    model = pooled(keras, layers.Permute((2, 1)), layers.Masking(-9.0), shape=(2, None))
+    x = [rows.transpose(0, 2, 1) for rows in (STEPS, padded(STEPS, -9))]
+    options = {"of": "output", "method": "smoothgrad", "steps": 2}
+    bare, long = (gradscope.input_gradients(model, rows, **options)["input"] for rows in x)
+    oracle.assert_close(long, np.pad(bare, [(0, 0), (0, 0), (0, 2)]))
+
+
+def tagger(library, *middle, classes=3):
+    L = library.layers
+    parts = L.Embedding(9, 3, mask_zero=True), *middle, L.Dense(classes, "softmax", name="tags")
+    return stack(library, *parts, shape=(None,), dtype="int32")
+
+
+TAGGERS = {
+    "recurrent": lambda: tagger(keras, layers.GRU(3, return_sequences=True, name="middle")),
+    "convolution": lambda: tagger(keras, layers.Conv1D(3, 2, padding="causal", name="middle")),
+    "keras 2": lambda: tagger(tf_keras, tf_keras.layers.Lambda(tf.sin, name="middle")),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "of"),
+    [
+        ("recurrent", "class:predicted"),
+        ("recurrent", "layer:middle"),
+        ("convolution", "class:1"),
+        ("keras 2", "class:true"),
+    ],
+)
+def test_masked_positions_never_count(case, of):
+    scope, labels = gradscope.Scope(TAGGERS[case](), of=of), WORDS % 3
+    bare = scope.per_example(WORDS, labels)
+    oracle.assert_all_close(scope.per_example(padded(WORDS), padded(labels)), list(bare.values()))
+
+
+def test_a_length_that_equals_the_number_of_classes_masks_no_class():
+    model = tagger(keras, layers.GlobalMaxPooling1D(), classes=5)
+    x = padded(WORDS)
+    model.get_layer("tags").bias.assign([0, 0, 0, 0, 9])
+    result = gradscope.input_gradients(model, x, of="class:predicted")
+    assert result["examples/class"].tolist() == [4, 4]
+
+
+def test_the_predicted_position_is_a_real_one():
+    table, score = layers.Embedding(9, 1, mask_zero=True), layers.Softmax()
+    model = stack(keras, table, layers.Flatten(), score, shape=(5,), dtype="int32")
+    table.embeddings.assign(-np.arange(9.0)[:, None])
+    result = gradscope.input_gradients(model, padded(WORDS), of="class:predicted")
+    assert result["examples/class"].tolist() == [2, 1]
+
+
+def test_ragged_rows_get_what_they_get_alone():
+    model, rows = tagger(keras, layers.Dense(3, "tanh")), [[3, 5], [7, 1, 4], [2]]
+    options = {"of": "class:predicted", "method": "integrated", "baseline": 6}
+    result = gradscope.input_gradients(model, (tf.ragged.constant(rows),), **options)
+    same = gradscope.input_gradients(
+        model, keras.utils.pad_sequences(rows, padding="post"), **options
+    )
+    oracle.assert_close(result["input"], same["input"])
+    np.testing.assert_array_equal(result["examples/class"], same["examples/class"])
+    assert result["examples/class"][2].tolist()[1:] == [-1, -1]
+
+
+def test_gradcam_leaves_the_padding_out():
+    convolution = layers.Conv1D(3, 2, padding="causal", activation="sigmoid", name="maps")
+    model = tagger(keras, convolution, classes=2)
+    convolution.bias.assign([2, 2, 2])
+    model.get_layer("tags").kernel.assign(np.abs(model.get_layer("tags").kernel))
+    bare, long = (gradscope.intermediate(model, x, gradcam=True) for x in (WORDS, padded(WORDS)))
+    oracle.assert_close(long["gradcam/maps"], padded(bare["gradcam/maps"]))
+    assert np.all(bare["gradcam/maps"])
+
+
+def test_a_mask_inside_a_saved_graph_is_refused():
+    inner = tf.function(lambda x: mean_where(x, tf.reduce_any(x != 0, -1)))
+    model = stack(keras, layers.Lambda(lambda x: inner(x), output_shape=(2,)))
+    with pytest.raises(gradscope.GradscopeError, match="cannot be held fixed"):
+        gradscope.input_gradients(model, padded(STEPS), of="output", method="smoothgrad")
