@@ -183,7 +183,7 @@ class Moving(Inputs):
         super().finish(writer, totals)
         for name in self.padding.mask_inputs:
             if name in self.sites.values():
-                writer.note(f"'{name}' is a mask, so it stays as it is and gets no attribution.")
+                writer.note(f"'{name}' marks the padding, so it is held fixed and scores zero.")
 
 
 class SmoothGrad(Moving):
@@ -198,9 +198,11 @@ class SmoothGrad(Moving):
     ) -> None:
         super().__init__(setup, method)
         self._steps, self._noise = steps, noise
+        has_columns = any(x.ndim <= 2 or x[0].size == 1 for x in self.trial.points.values())
+        first = first_rows(setup, self.trial, self.padding) if has_columns else {}
         self._ranges = {
             name: ranges
-            for name, x in first_rows(setup, self.trial, self.padding).items()
+            for name, x in first.items()
             if (ranges := smoothgrad.column_ranges(x.data, ~np.ma.getmaskarray(x))) is not None
         }
 

@@ -30,11 +30,20 @@ def mask_tests(run: Forward) -> list[tf.Operation]:
     """The comparisons of the input, or of what it becomes, that decide masks."""
     from_data = graphs.downstream(run.feed.x)
     declared = mask_sources(run)
-    return [
-        op
-        for op in run.graph.get_operations()
-        if op in from_data and _decides(op) and (op in declared or _finds_padding(op, from_data))
-    ]
+    tests = []
+    for op in run.graph.get_operations():
+        if op in from_data and _decides(op):
+            reads_mask = op.type == "Cast" and op.inputs[0].op in declared
+            by_hand = _counts_steps(op) or _finds_padding(op, from_data)
+            if op in declared or reads_mask or (by_hand and _gates(op.outputs[0], from_data)):
+                tests.append(op)
+    return tests
+
+
+def is_length(run: Forward, x: tf.Tensor) -> bool:
+    """Whether this input is the number of real steps, from which the model makes a mask."""
+    limits = {id(op.inputs[n]) for op in mask_tests(run) if _counts_steps(op) for n in (0, 1)}
+    return any(id(copy) in limits for copy in graphs.copies(x))
 
 
 def mask_sources(run: Forward) -> set[tf.Operation]:
@@ -121,6 +130,11 @@ def _decides(op: tf.Operation) -> bool:
     return op.type == "Sign" or (op.type in _COMPARISONS and op.inputs[0].dtype != tf.bool)
 
 
+def _counts_steps(op: tf.Operation) -> bool:
+    """As in tf.sequence_mask."""
+    return op.type in _COMPARISONS and any(graphs.origin(x).op.type == "Range" for x in op.inputs)
+
+
 def _finds_padding(op: tf.Operation, from_data: Collection[tf.Operation]) -> bool:
     """For a mask that the model applies by hand: whether this finds steps of one exact value."""
     if op.type not in (*_EXACT, "Greater") or op.inputs[1].op in from_data:
@@ -136,7 +150,7 @@ def _finds_padding(op: tf.Operation, from_data: Collection[tf.Operation]) -> boo
         return False  # where(x == 0, 1, x) guards a division, and must follow x
     has_steps = (answer.shape.rank or 0) > 1 and answer.shape[1] != 1
     is_choice = any(x.type in ("ArgMax", "ArgMin", "TopKV2") for x in graphs.upstream([answer]))
-    return has_steps and not is_choice and _gates(answer, from_data)
+    return has_steps and not is_choice
 
 
 def _gates(answer: tf.Tensor, from_data: Collection[tf.Operation]) -> bool:

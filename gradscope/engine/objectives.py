@@ -8,6 +8,7 @@ from typing import Literal
 
 import tensorflow as tf
 
+from gradscope.engine import graphs
 from gradscope.engine.encodings import Encodings
 from gradscope.engine.endings import ending, is_unbounded
 from gradscope.engine.masks import Masks
@@ -101,7 +102,8 @@ class Objective:
             if (real := masks.real(tensor)) is not None:
                 values = tf.where(real, values, tf.zeros_like(values))
             total = tf.reduce_sum(tf.reshape(values, (rows, -1)), axis=1)
-            if (found := ending(tensor)) and found.activation == "softmax":
+            whole = all(len(mask.shape) < tensor.shape.rank for mask in masks.of(tensor))
+            if whole and graphs.origin(tensor).op.type == "Softmax":
                 total = tf.stop_gradient(total) + 0 * total  # it is constant, but for rounding
             sums.append(total)
         if not sums:

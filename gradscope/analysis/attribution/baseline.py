@@ -25,9 +25,7 @@ def starting_points(setup: Setup, baseline: object, trial: Mover, padding: Paddi
     encodings, ports = setup.engine.objective.encodings.sites, setup.engine.signature.inputs
     points = {name: np.zeros_like(point[:1]) for name, point in trial.points.items()}
     sources = {
-        site: set(encodings[site].inputs) if site in encodings else {site}
-        for site in points
-        if site not in padding.mask_inputs
+        site: set(encodings[site].inputs) if site in encodings else {site} for site in points
     }
     names = [port.name for port in ports if any(port.name in s for s in sources.values())]
     if given := _by_input(_read(baseline), names):

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gradscope.data import Batch
 from gradscope.engine import graphs
 from gradscope.engine.engine import Engine
-from gradscope.engine.holding import mask_sources, mask_tests
+from gradscope.engine.holding import is_length, mask_sources, mask_tests
 from gradscope.engine.mapping import Mapped
 from gradscope.engine.masks import Mask, Masks
 from gradscope.engine.program import Program
@@ -63,7 +63,9 @@ class Padding:
                 for off in (0, 1):
                     if places := self._switched_off(trial, number, off, others):
                         self._marks[number] = off, places
-            if number in self._marks or structure.run.feed.x[number].op in declared:
+            given = structure.run.feed.x[number]
+            is_taken = given.op in declared and len(np.unique(x)) <= 2
+            if number in self._marks or is_taken or is_length(structure.run, given):
                 self.mask_inputs.append(port.name)
 
     def real(self, batch: Batch) -> Flags:

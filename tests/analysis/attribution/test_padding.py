@@ -90,6 +90,11 @@ CASES = {
         [WORDS, ONES],
         [padded(WORDS, 8), padded(ONES)],
     ),
+    "lengths": lambda: (
+        Own(lambda x, m: mean_where(m.step(x[0]), tf.sequence_mask(x[1], x[0].shape[1]))),
+        [STEPS, np.int32([3, 3])],
+        [padded(STEPS, 50), np.int32([3, 3])],
+    ),
     "another input's mask": lambda: (
         two_inputs(),
         [WORDS, STEPS],
