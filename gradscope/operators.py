@@ -89,16 +89,19 @@ class OnWeights(LinearOperator):
 
 
 class Penalty(OnWeights):
-    """The Hessian of the weight penalty."""
+    """The Hessian of the weight penalty, times `share`."""
 
-    def __init__(self, engine: Engine, weights: tuple[str, ...], like: Feed) -> None:
+    def __init__(
+        self, engine: Engine, weights: tuple[str, ...], like: Feed, share: float = 1.0
+    ) -> None:
         super().__init__(engine, weights)
-        self._like = like
+        self._like, self._share = like, share
         with twice_differentiable():
             self.penalised = tuple(engine.penalty(weights, like, curved=True))
 
     def _product(self) -> np.ndarray:
-        return self._joined(self._engine.penalty(tuple(self.shapes), self._like, curved=True))
+        found = self._engine.penalty(tuple(self.shapes), self._like, curved=True)
+        return self._share * self._joined(found)
 
 
 class Operator(OnWeights):

@@ -50,8 +50,8 @@ def _first(op: tf.Operation) -> Rule | None:
 def _second(op: tf.Operation) -> Rule | None:
     if op.type in ("StopGradient", "IdentityN"):  # the latter carries a custom gradient
         return lambda _, *gradients: gradients
-    if op.type in _TRANSPOSES:
-        return _TRANSPOSES[op.type]
+    if op.type in _MENDED:
+        return _MENDED[op.type]
     rule = _registered(op)
     varies = op.type not in graphs.SHAPE_OPS and any(map(is_float, op.outputs))
     if op.type.startswith(_ROUNDING) or (rule is None and varies and op.inputs):
@@ -79,8 +79,14 @@ def _refusal(op: tf.Operation) -> GradscopeError:
 def _if_linear(rule: Rule, op: tf.Operation, *gradients: tf.Tensor | None) -> Gradients:
     """A custom gradient that clips what it is given is no product with a Jacobian."""
     found, given = rule(op, *gradients), list(filter(is_float, gradients))
-    made = graphs.downstream(given) - {tensor.op for tensor in given}
-    if kinds := {step.type for step in made} & _NONLINEAR:
+    kinds = {
+        step.type
+        for step in graphs.downstream(given) - {tensor.op for tensor in given}
+        if step.type in _NONLINEAR
+        and graphs.has_gradient_path(step.outputs[0], found)
+        and any(graphs.has_gradient_path(tensor, step.outputs) for tensor in given)
+    }
+    if kinds:
         raise GradscopeError(
             f"a custom gradient changes the gradient by the operation {min(kinds)}, so the model "
             "has no curvature.\nChoose --weights that come after it."
@@ -114,7 +120,14 @@ def _masked(op: tf.Operation, gradient: tf.Tensor, *at_ends: tf.Tensor) -> Gradi
     return [inside * gradient + (1 - inside) * outside, *[None] * (len(op.inputs) - 1)]
 
 
-_TRANSPOSES: dict[str, Rule] = {
+def _with_labels(op: tf.Operation, at_loss: tf.Tensor, at_slope: tf.Tensor) -> Gradients:
+    """Its second output is the softmax less the labels, which a model may compute itself."""
+    logits, labels = _lookup(op)(op, at_loss, at_slope)
+    return [logits, labels - at_slope]
+
+
+_MENDED: dict[str, Rule] = {
+    "SoftmaxCrossEntropyWithLogits": _with_labels,
     "ResizeBicubicGrad": _resized,
     "ResizeBilinearGrad": _resized,
     "ResizeNearestNeighborGrad": _resized,

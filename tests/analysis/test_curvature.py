@@ -142,8 +142,10 @@ def test_cg_solves_the_damped_matrix(units):
     oracle.assert_close(gradscope.rank(model, (X, Y), **options)["self_influence"], want.diagonal())
 
 
-@pytest.mark.parametrize(("method", "width"), [("cg", 3), ("cg", 60), ("ekfac", 3)])
-def test_influence_in_ridge_regression_is_what_refitting_gives(method, width):
+@pytest.mark.parametrize(
+    ("method", "width", "sums"), [("cg", 3, True), ("cg", 60, False), ("ekfac", 3, False)]
+)
+def test_influence_in_ridge_regression_is_what_refitting_gives(method, width, sums):
     x, y = floats(width, rows=401).astype(float), floats(1, rows=401, seed=1)
     (query, x), (wanted, y) = np.split(x, [1]), np.split(y, [1])
 
@@ -151,9 +153,11 @@ def test_influence_in_ridge_regression_is_what_refitting_gives(method, width):
         return np.linalg.solve(x[rows].T @ x[rows] + 800 * np.eye(width), x[rows].T @ y[rows])
 
     best, others = fitted(slice(None)), [fitted(np.arange(400) != row) for row in range(400)]
-    dense = layers.Dense(1, use_bias=False, kernel_regularizer=keras.regularizers.L2(2.0))
+    dense = layers.Dense(
+        1, use_bias=False, kernel_regularizer=keras.regularizers.L2(800.0 if sums else 2.0)
+    )
     model = keras.Sequential([keras.Input((width,)), dense])
-    model.compile(loss="mse")
+    model.compile(loss=keras.losses.MeanSquaredError("sum") if sums else "mse")
     model.set_weights([best])
     options = {"method": method, "damping": 1e-6}
     result = gradscope.influence(model, (x, y), query=(query, wanted), **options)

@@ -48,7 +48,14 @@ BETWEEN = {
         {"hessian": None},
     ),
     "moments in a function": (lambda x: standardised(x), {"hessian": None}),
-    "true custom gradient": (lambda x: ops.silu(x) + ops.logsumexp(x, 1, True), {"hessian": None}),
+    "true custom gradients": (
+        lambda x: tf.recompute_grad(tf.tanh)(ops.silu(x) + ops.logsumexp(x, 1, True)),
+        {"hessian": None},
+    ),
+    "learnt labels": (
+        lambda x: tf.nn.softmax_cross_entropy_with_logits(tf.nn.softmax(3 * x[:, ::-1]), x),
+        {"hessian": None},
+    ),
     "quantisation": (quantised, {"hessian": "FakeQuant", "ggn": None}),
     "straight through": (
         lambda x: x + tf.stop_gradient(tf.round(x) - x),

@@ -56,7 +56,7 @@ def influence(
     damping: float | None = None,
     **options: Unpack[Options],
 ) -> Result:
-    """`result["scores"][q, i]` is positive where training on example i lowers query q's loss.
+    """`result["scores"][q, i]` is positive where a step on example i lowers query q's loss.
 
     `result.records["queries"]` lists the examples that most help and hurt each query.
 

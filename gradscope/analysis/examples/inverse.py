@@ -94,7 +94,10 @@ INVERSES: dict[str, type[Inverse]] = {"ekfac": ByEkfac, "cg": BySolving}
 
 
 def _penalty(setup: Setup, weights: tuple[str, ...]) -> Penalty:
-    return Penalty(setup.engine, weights, setup.engine.feed(setup.first()))
+    """Beside a loss that sums, the rows share one penalty, as they would in one batch."""
+    engine = setup.engine
+    sums = {loss.function.reduction for loss in engine.objective.losses if loss} == {"sum"}
+    return Penalty(engine, weights, engine.feed(setup.first()), 1 / len(setup.data) if sums else 1)
 
 
 def prepare(
