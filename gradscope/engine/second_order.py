@@ -78,7 +78,7 @@ def _refusal(op: tf.Operation) -> GradscopeError:
 
 def _if_linear(rule: Rule, op: tf.Operation, *gradients: tf.Tensor | None) -> Gradients:
     """A custom gradient that clips what it is given is no product with a Jacobian."""
-    found, given = rule(op, *gradients), list(filter(is_float, gradients))
+    found, given = rule(op, *gradients), [g for g in gradients if isinstance(g, tf.Tensor)]
     kinds = {
         step.type
         for step in graphs.downstream(given) - {tensor.op for tensor in given}
@@ -97,7 +97,7 @@ def _if_linear(rule: Rule, op: tf.Operation, *gradients: tf.Tensor | None) -> Gr
 def _uncached(rule: Rule, op: tf.Operation, *gradients: tf.Tensor | None) -> Gradients:
     """A tf.function keeps its derivatives, and those by our rules must not mix with the user's."""
     with Shadows() as shadows:
-        if type(owner := getattr(rule, "__self__", None)) is _Derivatives:
+        if isinstance(owner := getattr(rule, "__self__", None), _Derivatives):
             shadows.set(owner, _cached_function_pairs=type(owner._cached_function_pairs)())
         return rule(op, *gradients)
 

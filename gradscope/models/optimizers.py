@@ -59,12 +59,12 @@ def why_unbound(optimizer: keras.Optimizer) -> str | None:
     """Why the curvature sets no limit on its rate, as the predicate of a sentence about it."""
     kind = type(optimizer)
     if kind.__name__ != "SGD" or not kind.__module__.startswith(("keras.", "tf_keras.")):
-        return "is not Keras's SGD"
+        return "sizes its steps by a rule of its own"
     for name in ("clipnorm", "clipvalue", "global_clipnorm", "gradient_transformers"):
         if getattr(optimizer, name, None):
-            return f"has {name}"
+            return f"changes its steps by {name}"
     if getattr(optimizer, "use_ema", False) and optimizer.ema_overwrite_frequency:
-        return "has ema_overwrite_frequency"
+        return "overwrites the weights with their average"
     return None
 
 

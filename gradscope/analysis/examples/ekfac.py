@@ -107,9 +107,8 @@ def with_penalty(fitted: Arrays, penalty: Penalty, seed: int) -> Arrays:
         parts, signs = penalty.split(vector), {}
         for name, diagonal in diagonals.items():
             signs[name] = parts[name].reshape(1, *diagonal.shape).copy()
-            parts[name][...] = np.reshape(
-                rotated(signs[name], fitted, name, True), parts[name].shape
-            )
+            turned = np.asarray(rotated(signs[name], fitted, name, back=True))
+            parts[name][...] = turned.reshape(parts[name].shape)
         products = penalty.split(penalty @ vector)
         return {
             name: (sign * np.asarray(rotated(products[name].reshape(sign.shape), fitted, name)))[0]
