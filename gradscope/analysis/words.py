@@ -1,7 +1,9 @@
 """The words behind token ids: from the model's own vocabulary or tokeniser, or from a file."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -55,12 +57,25 @@ def vocabularies(setup: Setup) -> dict[str, Vocabulary]:
         outer = _of_tokenizer(tokenizer) if tokenizer else ()
     # Smaller tables beside that of the words are for positions, segments or tags.
     largest = max((call.layer.input_dim for call in calls.values()), default=0)
+    if isinstance(given, str | os.PathLike):
+        _check_places(outer, largest, str(given))
     mask = next((n for n, port in enumerate(structure.inputs) if port.name == "padding_mask"), None)
     found = {}
     for site, call in calls.items():
         if entries := (call.layer.input_dim == largest and outer) or _own(structure.run, call):
             found[site] = Vocabulary(entries, call.layer.mask_zero, mask)
     return found
+
+
+def _check_places(entries: Sequence[str], size: int, name: str) -> None:
+    """A stray empty line would move every word after it to another id."""
+    filled = [number for number, entry in enumerate(entries) if entry.strip(" \t")]
+    gaps = [first + 1 for first, second in pairwise(filled) if second > first + 1]
+    if gaps and filled[-1] >= size:
+        raise GradscopeError(
+            f"line {gaps[0] + 1} of {name} is empty, and it has more lines than the model's "
+            f"{size:,} ids.\nGive --vocabulary one line for each id, from 0."
+        )
 
 
 def _of_tokenizer(tokenizer: object) -> list[str]:

@@ -31,7 +31,7 @@ def aligned(fields: list[Slot], like: Fields, log: Log) -> list[Slot]:
             continue
         if field.columns is None or other.columns is None:
             if field.flat and other.flat:
-                log.warn(f"{field.label}: matched by position, as only one table has a header.")
+                log.note(f"{field.label}: matched by position, as only one table has a header")
             continue
         found[number] = replace(
             field,

@@ -2,45 +2,34 @@
 
 import fnmatch
 import math
-import re
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from gradscope.data import keys
+from gradscope.data import keys, roles
 from gradscope.data.arrays import Array, Field, Group
 from gradscope.data.contents import Contents, Inputs
+from gradscope.data.grid import Cells, Coded, Grid, ModelText, nested
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection, named
-from gradscope.errors import GradscopeError, listing
+from gradscope.data.options import parse_slice, rows_needed
+from gradscope.data.textfile import not_unicode
+from gradscope.data.totals import LAST_ROWS, Summary, find_summary
+from gradscope.data.uneven import rows_of
+from gradscope.errors import Doubt, GradscopeError, listing
 from gradscope.spec import Input, Output
 
-INDEX = re.compile(r"|unnamed: \d+(\.\d+)?|index", re.IGNORECASE)
-_ID = re.compile(r"(?i:(^|[\W_])(id|idx|key|no|nr|row|rownum(ber)?))$|[a-z](Id|ID)$")
-_ID_ROWS = 32
 Choice = dict[str, list[int]]  # the columns for each name; "" when the user gave none
 
 
-class Columns(Contents, ABC):
+class Columns(Contents, Grid):
     """A table. Without --x, the inputs are the columns that have no other use."""
 
-    names: list[str]
-    kinds: list[str]  # "number", "text" or "empty"
-    has_header = True
-
-    @abstractmethod
-    def array(self, columns: list[int], shape: tuple[int, ...], dtype: str, log: Log) -> Array:
-        """The columns as rows of this shape: float32, float64 or, for text, object."""
-
-    def prepare(self, every_row: bool, log: Log) -> None:
-        """Called before any array is made. Without `every_row`, the slice's rows are enough."""
-
-    def own_names(self) -> Field | None:
-        """Of the rows, where the table has them beside its columns."""
-        return None
+    def note_skipped(self, log: Log) -> None:
+        """Say what was passed over while the rows were counted."""
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         options, labelled = self.options, [spec for spec in outputs if spec.loss]
@@ -54,11 +43,11 @@ class Columns(Contents, ABC):
         ids = self._find(options.id)[:1] if options.id else []
         if set(ids) & set(taken):
             x = {name: [column for column in own if column not in ids] for name, own in x.items()}
-            log.note(f"{self._label(ids)}: names the rows, so it is no input")
+            log.note(f"{self.label(ids)}: names the rows, so it is no input")
         taken += ids
         y = self._given([item for item in options.y if item not in y_files])
         if not options.y:
-            y = self._usual_labels(labelled, taken, log)
+            y = self._usual_labels(labelled, None if x else inputs or (), taken, log)
         weights = self._spelled(keys.WEIGHTS, taken)
         if weight is not None:
             weights = [] if weight_file else self._find(weight)
@@ -71,35 +60,54 @@ class Columns(Contents, ABC):
         x = x or self._usual_inputs(inputs, taken, log)
 
         # Class numbers depend on all the names, and a file beside must match in length.
-        text_labels = any(self.kinds[column] == "text" for column in label_columns)
-        counted = text_labels or options.class_weight == "balanced"
-        self.prepare(bool(labelled) and (counted or bool(y_files) or weight_file), log)
+        texts = any(self.kinds[n] == "text" or n in self.quoted for n in label_columns)
+        counted = texts or options.class_weight == "balanced" or bool(y_files) or weight_file
+        rows = self._count(None if labelled and counted else rows_needed(options), log)
         names, grouped = (
-            Field(self._label(own), self.array(own, (), "object", log)) if own else None
+            Field(self.label(own), Cells(self, own, (rows,), "object")) if own else None
             for own in (ids, groups)
         )
-        fields = self._inputs(x, inputs, log)
-        selection = Selection(fields, names=names or self.own_names(), groups=grouped)
+        fields = self._inputs(x, inputs, rows, log)
+        selection = Selection(fields, names=names or self.own_names(rows), groups=grouped)
         if not labelled:
             return selection
         if weights:
-            log.note(f"sample weights: {self._label(weights)}")
-        labels = self.assign(y_files, outputs, "--y", self.field) or self._labels(y, labelled, log)
+            log.note(f"sample weights: {self.label(weights)}")
+        labels = self.assign(y_files, outputs, "--y", self.field) or self._labels(y, labelled, rows)
         return replace(
             selection,
             y=labels,
-            weights=self._field(weights, log) if weights else self.given_weights(),
+            weights=self._field(weights, rows) if weights else self.given_weights(),
             no_labels=f"no column of {self.name} is marked as the labels.\n{self._offer('--y')}",
         )
+
+    @cached_property
+    def _summary(self) -> Summary | None:
+        return find_summary(self, self.length(len(self.sample)))
+
+    def _count(self, needed: int | None, log: Log) -> int:
+        """The rows of data, or at least those that are needed."""
+        length = self.length(needed)
+        self.note_skipped(log)
+        summary = self._summary if needed is None or length < needed + LAST_ROWS else None
+        if summary is None:
+            return length
+        stop = parse_slice(self.options.stated_slice or self.options.slice).stop
+        if summary.certain:
+            log.note(f"{self.name}: left out row {summary.start} and on, as totals of the others")
+        if summary.certain or (stop is not None and 0 <= stop <= summary.start):
+            return summary.start
+        if stop is None or stop > length:
+            raise Doubt(
+                f"row {summary.start} of {self.name} {summary.sign}, so it may not be data.\n"
+                f"Leave it out with --slice 0:{summary.start}, or keep it with --slice 0:{length}."
+            )
+        return length
 
     def _offer(self, option: str) -> str:
         ends = self.names if len(self.names) < 13 else [*self.names[:6], "...", *self.names[-5:]]
         shown = listing((name or "(unnamed)" for name in ends), most=12)
         return f"Its columns are: {shown}. Choose with {option} COLUMN."
-
-    def _label(self, columns: list[int]) -> str:
-        shown = listing((repr(self.names[column]) for column in columns), most=4)
-        return f"column{'s' if len(columns) > 1 else ''} {shown} of {self.name}"
 
     def _named(self, columns: list[int]) -> tuple[str, ...] | None:
         return tuple(self.names[column] for column in columns) if self.has_header else None
@@ -121,7 +129,9 @@ class Columns(Contents, ABC):
         found = [i for i, name in enumerate(names) if fnmatch.fnmatchcase(name, key.casefold())]
         if not found:
             raise GradscopeError(f"{self.name} has no column '{key}'.\n{self._offer('--x or --y')}")
-        return found
+        order = (*self.options.known_inputs, *self.options.known_labels)
+        known = {keys.plain(name): place for place, name in enumerate(order)}
+        return sorted(found, key=lambda i: known.get(keys.plain(self.names[i]), len(known)))
 
     def _given(self, items: Sequence[str]) -> Choice:
         choice: Choice = {}
@@ -134,24 +144,57 @@ class Columns(Contents, ABC):
         forms = {keys.plain(name) for name in names}
         return [i for i, n in enumerate(self.names) if keys.plain(n) in forms and i not in taken]
 
-    def _usual_labels(self, outputs: Sequence[Output], taken: list[int], log: Log) -> Choice:
+    def _usual_labels(
+        self, outputs: Sequence[Output], unfed: Inputs, taken: list[int], log: Log
+    ) -> Choice:
+        """`unfed` are the model's inputs, unless the user has chosen columns for them."""
         choice = {spec.name: self._spelled([spec.name], taken) for spec in outputs}
         if not (choice and all(choice.values())):
+            if unfed and len(unfed) > 1:
+                taken = [*taken, *self._spelled([spec.name for spec in unfed], taken)]
             found = self._spelled(("y", *keys.LABELS), taken)
+            found = [n for n in found if not self._is_coordinate(n, found, unfed, taken)]
             if len(found) > 1:
                 raise GradscopeError(
-                    f"{self._label(found)} could each be the labels.\n{self._offer('--y')}"
+                    f"{self.label(found)} could each be the labels.\n{self._offer('--y')}"
                 )
             choice = {"": found} if found else {}
         for columns in choice.values():
-            log.note(f"labels: {self._label(columns)}")
+            log.note(f"labels: {self.label(columns)}")
         return choice
+
+    def _is_coordinate(self, y: int, labels: list[int], unfed: Inputs, taken: list[int]) -> bool:
+        """Whether a column that is named like labels is the partner of a column `x`."""
+        xs = self._spelled(["x"], ())
+        if not xs or keys.plain(self.names[y]) != "y":
+            return False
+        if known := [keys.plain(name) for name in self.options.known_inputs]:
+            return "y" in known
+        free = self._holding("number", [*taken, *labels, *self._spelled(keys.WEIGHTS, ())])
+        free = [column for column in free if column not in roles.plain_ids(self, free)]
+        size = _size(unfed[0]) if unfed and len(unfed) == 1 else None
+        if self.kinds[y] == "number" and size == self.width([*free, y]) and xs[0] in free:
+            return True  # the model needs it
+        if len(labels) == 1 and set(free) - set(xs) and roles.may_be_coordinate(self, xs[0], y):
+            raise Doubt(
+                f"{self.label([y])} may be the labels, or a coordinate beside "
+                f"{self.names[xs[0]]!r}.\n{self._offer('--y')}"
+            )
+        return False
+
+    def _holding(self, kind: str, taken: Sequence[int]) -> list[int]:
+        """The free columns that can give numbers, or text."""
+        kinds = ("number", "empty", "list") if kind == "number" else (kind,)
+        free = set(range(len(self.names))) - set(taken)
+        free = {i for i in free if not roles.INDEX.fullmatch(self.names[i])}
+        return sorted({i for i in free if self.kinds[i] in kinds} or free & self.quoted)
 
     def _usual_inputs(self, inputs: Inputs, taken: list[int], log: Log) -> Choice:
         choice = {spec.name: self._spelled([spec.name], taken) for spec in inputs or ()}
         spec = inputs[0] if inputs else Input("input")
         size = _size(spec)
-        if choice and all(choice.values()) and (len(choice) > 1 or size == 1):
+        lists = all(self.kinds[n] == "list" for columns in choice.values() for n in columns)
+        if choice and all(choice.values()) and (len(choice) > 1 or size == 1 or lists):
             return choice
         unmatched = [spec for spec in inputs or () if not choice[spec.name]]
         if len(choice) > 1 and len(unmatched) == 1:  # the numbers, beside some columns of text
@@ -162,94 +205,128 @@ class Columns(Contents, ABC):
                 f"cannot tell which columns of {self.name} feed the inputs {listing(choice)}.\n"
                 + self._offer("--x").replace("--x COLUMN", "--x INPUT=COLUMN,COLUMN")
             )
-        free = [i for i in range(len(self.names)) if i not in taken]
         kind = "text" if spec.dtype == "string" else "number"
-        columns = [
-            i
-            for i in free
-            if not INDEX.fullmatch(self.names[i])
-            and (self.kinds[i] == kind or (self.kinds[i], kind) == ("empty", "number"))
-        ]
-        if size is not None and len(columns) > size:
-            columns = [
-                i for i in columns if self.names[i].casefold() != "id" and self.kinds[i] != "empty"
-            ]
-        left = sorted(set(free) - set(columns))
-        if not columns or size not in (None, len(columns)):
+        columns = self._without_surplus(self._holding(kind, taken), size)
+        left = sorted(set(range(len(self.names))) - {*taken, *columns})
+        if not columns or size not in (None, self.width(columns)):
             unused = f" (leaving out {listing(repr(self.names[i]) for i in left)})" if left else ""
             raise GradscopeError(
                 f"the model's input '{spec.name}' takes {size or 'some'} value(s) a row, but "
-                f"{self.name} has {len(columns)} column(s) of {kind}s{unused}.\n"
+                f"{self.name} has {self.width(columns)} column(s) of {kind}s{unused}.\n"
                 + self._offer("--y COLUMN for the labels, or --x")
             )
-        if left:
-            log.note(f"{self._label(left)}: left out, as an index or as holding no {kind}s")
-        log.note(f"inputs: {self._label(columns)}")
-        if kind == "number" and (ids := self._like_ids(columns)):
-            log.warn(
-                f"{self._label(ids)}: taken as an input, but it looks like a row id. "
-                "Give it as --id, or confirm it with --x."
+        new = [n for n in columns if self.names[n] not in self.options.known_inputs]
+        if kind == "number" and not spec.vocabulary and (ids := roles.stand_ins(self, new, left)):
+            unused = (
+                f", while {listing(repr(self.names[i]) for i in left)} would not" if left else ""
             )
+            raise Doubt(
+                f"{self.label(ids)} looks like a row id, and would be an input{unused}.\n"
+                "Name the inputs with --x, or the id with --id."
+            )
+        if left:
+            log.note(f"{self.label(left)}: left out, as an index or as holding no {kind}s")
+        log.note(f"inputs: {self.label(columns)}")
         return {"": columns}
 
-    def _like_ids(self, columns: list[int]) -> list[int]:
-        """Named `id`; or in the first rows, counting up, or named like an id and never repeated."""
-        array = self.array(columns, (len(columns),), "float64", Log())
-        try:
-            values = array.take(np.arange(min(array.shape[0], _ID_ROWS)))
-        except GradscopeError:  # it is raised when a chosen row is read
-            values = np.full((1, len(columns)), np.nan)
-        with np.errstate(invalid="ignore"):
-            distinct = (values % 1 == 0).all(0) & np.diff(np.sort(values, 0), axis=0).all(0)
-            counting = (np.diff(values, axis=0) == 1).all(0) & (len(values) > 4)
-        return [
-            column
-            for column, unique, counts in zip(columns, distinct, counting, strict=True)
-            if self.names[column].casefold() == "id"
-            or (unique and (counts or _ID.search(self.names[column])))
-        ]
+    def _without_surplus(self, columns: list[int], size: int | None) -> list[int]:
+        """While there are too many, drop those that are least like features."""
+        lists = [column for column in columns if self.kinds[column] == "list"]
+        if len(lists) == 1 and size in (None, self.width(lists)):
+            return lists
+        if size is not None and self.width(columns) > size:
+            ids = roles.plain_ids(self, [n for n in columns if n not in lists])
+            columns = [n for n in columns if n not in ids and self.kinds[n] != "empty"]
+        if size is None or self.width(columns) > size:
+            codes = roles.codes(self, columns)
+            columns = [column for column in columns if column not in codes] or columns
+        return columns
 
-    def _inputs(self, x: Choice, inputs: Inputs, log: Log) -> Group:
+    def _inputs(self, x: Choice, inputs: Inputs, rows: int, log: Log) -> Group:
         specs = {spec.name: spec for spec in inputs or ()}
         if list(x) == [""] and len(x[""]) == len(specs) > 1:
             x = {name: [column] for name, column in zip(specs, x[""], strict=True)}
         fields = {}
         for name, columns in x.items():
             spec = next(iter(specs.values())) if len(specs) == 1 else named(specs, name)
-            fields[name] = self._input(columns, spec or Input(name), log)
+            fields[name] = self._input(columns, spec or Input(name), rows, log)
         return fields[""] if list(x) == [""] else fields
 
-    def _input(self, columns: list[int], spec: Input, log: Log) -> Field:
-        shape: tuple[int, ...] = (len(columns),)
-        if spec.shape is not None and _size(spec) == len(columns):
+    def _input(self, columns: list[int], spec: Input, rows: int, log: Log) -> Field:
+        shape = given = self._row_shape(columns) or (1,)
+        if spec.shape is not None and len(given) == 1 and _size(spec) == given[0]:
             shape = tuple(filter(None, spec.shape))
-        if len(shape) > 1:
-            log.note(f"{self._label(columns)}: read row by row into shape {shape}")
+        if len(shape) > len(given):
+            log.note(f"{self.label(columns)}: read row by row into shape {shape}")
         text = spec.dtype == "string" or (not spec.dtype and self.kinds[columns[0]] == "text")
+        if text and (odd := [n for n in columns if self.kinds[n] in ("list", "other")]):
+            raise GradscopeError(f"{self.label(odd)} holds lists, and the model takes plain text.")
         single = spec.dtype in (None, "float32") and spec.vocabulary is None
         dtype = "object" if text else "float32" if single else "float64"
-        array = self.array(columns, shape, dtype, log)
-        return Field(
-            self._label(columns),
-            array,
-            self._offer("--x"),
-            flat=True,
-            columns=self._named(columns),
-            guessed=() if self.options.x else tuple(self.names[column] for column in columns),
-        )
+        array = (ModelText if text else Cells)(self, columns, (rows, *shape), dtype)
+        field = Field(self.label(columns), array, self._offer("--x"), True)
+        if not any(self.kinds[column] == "list" for column in columns):
+            guessed = () if self.options.x else tuple(self.names[column] for column in columns)
+            return replace(field, columns=self._named(columns), guessed=guessed)
+        if len(columns) == 1 and _size(spec) is None:
+            return replace(field, array=self._sequences(columns, rows))
+        return field
 
-    def _field(self, columns: list[int], log: Log) -> Field:
-        single = len(columns) == 1
-        dtype = "object" if single and self.kinds[columns[0]] == "text" else "float64"
-        array = self.array(columns, () if single else (len(columns),), dtype, log)
-        return Field(self._label(columns), array, flat=True, columns=self._named(columns))
+    def _row_shape(self, columns: list[int]) -> tuple[int, ...]:
+        return self.cell_shape(columns[0]) if len(columns) == 1 else (self.width(columns),)
 
-    def _labels(self, y: Choice, outputs: Sequence[Output], log: Log) -> Group | None:
+    def _sequences(self, columns: list[int], rows: int) -> Array:
+        """Lists that may differ in length, which takes reading them all."""
+        lists = [*map(nested, self.cells(columns, np.arange(rows))[:, 0])]
+        try:
+            steps = np.concatenate([values for values in lists if values.size])
+            return rows_of(steps, np.array([len(values) for values in lists]))
+        except (TypeError, ValueError) as error:
+            raise GradscopeError(
+                f"the rows of {self.label(columns)} differ in more than their length."
+            ) from error
+
+    def _field(self, columns: list[int], rows: int, spec: Output | None = None) -> Field:
+        """Weights, or with `spec` labels."""
+        label, shape = self.label(columns), (rows, *self._row_shape(columns))
+        field = Field(label, Cells(self, columns, shape, "float64"), flat=True)
+        if any(self.kinds[column] == "list" for column in columns):
+            uneven = len(columns) == 1 and spec is not None and None in spec.shape
+            return replace(field, array=self._sequences(columns, rows)) if uneven else field
+        field = replace(field, columns=self._named(columns))
+        if len(columns) > 1:
+            return field
+        texts = Cells(self, columns, shape, "object")
+        if classes := self.categories(columns[0]):
+            return replace(field, array=Coded(texts, classes, label), classes=classes, ordered=True)
+        if self.kinds[columns[0]] != "text" and not (spec and self._are_names(texts, spec)):
+            return field
+        unsettled = self.guessed_encoding and not self.options.classes
+        if unsettled and (pair := roles.ordered_by_encoding(texts.distinct())):
+            why = f"its encoding decides the order of the classes {pair[0]!r} and {pair[1]!r}"
+            raise not_unicode(self.name, why)
+        return replace(field, array=texts)
+
+    def _are_names(self, texts: Cells, spec: Output) -> bool:
+        """Whether digits that the source holds as text name classes, and cannot number them."""
+        classes = spec.classes
+        if spec.loss in ("sparse", "categorical", "binary") and spec.shape:
+            classes = max(2, spec.shape[-1] or 0)
+        if texts.columns[0] not in self.quoted or (spec.shape and not classes):
+            return False
+        names = texts.distinct()
+        if not all(name.isdecimal() for name in names):
+            return False
+        return bool(self.options.classes) or max(map(int, names)) >= (classes or len(names))
+
+    def _labels(self, y: Choice, outputs: Sequence[Output], rows: int) -> Group | None:
         if list(y) != [""]:
-            return {name: self._field(columns, log) for name, columns in y.items()} or None
+            specs = {spec.name: spec for spec in outputs}
+            fields = {name: self._field(own, rows, named(specs, name)) for name, own in y.items()}
+            return fields or None
         if len(y[""]) == len(outputs):
-            return [self._field([column], log) for column in y[""]]
-        return self._field(y[""], log)
+            return [self._field([n], rows, spec) for n, spec in zip(y[""], outputs, strict=True)]
+        return self._field(y[""], rows)
 
 
 def _size(spec: Input) -> int | None:

@@ -51,7 +51,7 @@ class Contents:
         if not any(spec.loss for spec in outputs):
             return Selection(x, names=names, groups=groups)
         free = [key for key in self.arrays if key not in used]
-        y: Group | None = self.assign(self.options.y, outputs, "--y", self.field)
+        y: Group | None = self.assign(self.options.y, outputs, "--y", self.labels)
         weights = self.given_weights() or self._find_weights(free, outputs, split, log)
         if y is None:
             y = self._find_labels(free, outputs, split, len(used), log)
@@ -70,6 +70,10 @@ class Contents:
         if beside := self.beside(key):
             return beside
         raise GradscopeError(f"{self.name} has no array '{key}'.\nIt holds: {self._list()}.")
+
+    def labels(self, key: str) -> Field:
+        """The same, with the classes' order where the source states one."""
+        return self.field(key)
 
     def beside(self, key: str) -> Field | None:
         if key not in self._beside and (key.lower().endswith(".npy") or os.path.isfile(key)):
@@ -216,7 +220,7 @@ class Contents:
             keys.has_role(key, ("y", *keys.LABELS)) for key in set(free) - set(found)
         ):
             log.note(f"labels: {listing(map(repr, found))} in {self.name}")
-        return {name: self.field(key) for name, key in zip(names, found, strict=True)}
+        return {name: self.labels(key) for name, key in zip(names, found, strict=True)}
 
     def _find_weights(
         self, free: list[str], outputs: Sequence[Output], split: str, log: Log

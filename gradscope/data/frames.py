@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 
-from gradscope.data.arrays import Array, Field, MemoryArray
+from gradscope.data.arrays import Field, MemoryArray
+from gradscope.data.cells import decimal_mark, kind_of
 from gradscope.data.columns import Columns
-from gradscope.data.log import Log
+from gradscope.data.grid import SAMPLE_ROWS, nested
 from gradscope.data.options import DataOptions
 from gradscope.errors import GradscopeError
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 
 def is_frame(data: object) -> "TypeGuard[DataFrame]":
@@ -27,6 +28,28 @@ def index_of(frame: "DataFrame", name: str) -> Field | None:
     return Field(f"the index of {name}", MemoryArray(index.to_flat_index().to_numpy(object)))
 
 
+def ordered_categories(dtype: object) -> tuple[str, ...] | None:
+    """Those of an ordered Categorical, unless they are numbers, which stay numbers."""
+    categories = getattr(dtype, "categories", None)
+    if (
+        categories is None
+        or not getattr(dtype, "ordered", False)
+        or categories.dtype.kind in "biuf"
+    ):
+        return None
+    return tuple(categories.astype(str))
+
+
+def texts_of(part: "DataFrame | Series") -> np.ndarray:
+    return np.where(part.isna(), "", part.astype(str).to_numpy(object))
+
+
+def _kind(cells: list[object]) -> str:
+    if any(isinstance(cell, list | tuple | np.ndarray) for cell in cells):
+        return "list" if nested(cells[0]).ndim else "other"
+    return kind_of(map(str, cells))
+
+
 class Frame(Columns):
     def __init__(
         self,
@@ -36,29 +59,46 @@ class Frame(Columns):
         name: str = "the DataFrame",
     ) -> None:
         super().__init__(name, options, resources)
+        if frame.empty:
+            raise GradscopeError(f"{name} is empty: its shape is {frame.shape}.")
         self.frame, self.names = frame, [str(name) for name in frame.columns]
         self.has_header = self.names != [str(number) for number in range(len(self.names))]
-        # A categorical column is of the kind of its categories.
-        dtypes = [getattr(dtype, "categories", np.empty(0, object)).dtype for dtype in frame.dtypes]
+        self.sample = np.arange(min(len(frame), SAMPLE_ROWS))
+        objects = {
+            column: frame.iloc[:, column].dropna().head(SAMPLE_ROWS).tolist()
+            for column, dtype in enumerate(frame.dtypes)
+            if dtype.kind not in "biuf"
+        }
         self.kinds = [
-            "number" if own.kind in "biuf" or inner.kind in "biuf" else "text"
-            for own, inner in zip(frame.dtypes, dtypes, strict=True)
+            _kind(objects[column]) if column in objects else "number"
+            for column in range(len(self.names))
         ]
+        spelled = {
+            column: texts
+            for column, cells in objects.items()
+            if self.kinds[column] == "number"
+            and (texts := [c for c in cells if isinstance(c, str)])
+        }
+        self.quoted = frozenset(spelled)
+        self.mark = decimal_mark(cell for texts in spelled.values() for cell in texts)
 
-    def own_names(self) -> Field | None:
-        return index_of(self.frame, self.name)
+    def part(self, columns: list[int], rows: np.ndarray) -> "DataFrame":
+        return self.frame.iloc[rows[0] : rows[-1] + 1].iloc[rows - rows[0], columns]
 
-    def array(self, columns: list[int], shape: tuple[int, ...], dtype: str, log: Log) -> Array:
-        return MemoryArray(self.values(self.frame.iloc[:, columns], columns, shape, dtype))
+    def length(self, needed: int | None) -> int:
+        return len(self.frame)
 
-    def values(
-        self, part: "DataFrame", columns: list[int], shape: tuple[int, ...], dtype: str
-    ) -> np.ndarray:
-        if dtype == "object":
-            values = np.where(part.isna(), "", part.astype(str).to_numpy(object))
-        else:
-            try:
-                values = part.to_numpy(dtype, na_value=np.nan)
-            except (TypeError, ValueError) as error:
-                raise GradscopeError(f"{self._label(columns)} must be numbers: {error}.") from error
-        return values.reshape(len(part), *shape)
+    def cells(self, columns: list[int], rows: np.ndarray) -> np.ndarray:
+        part = self.part(columns, rows)
+        if all(dtype.kind in "biuf" for dtype in part.dtypes):
+            return part.to_numpy(float, na_value=np.nan)
+        return np.where(part.isna(), "", part.astype(object))
+
+    def texts(self, columns: list[int], rows: np.ndarray) -> np.ndarray:
+        return texts_of(self.part(columns, rows))
+
+    def own_names(self, length: int) -> Field | None:
+        return index_of(self.frame.iloc[:length], self.name)
+
+    def categories(self, column: int) -> tuple[str, ...] | None:
+        return ordered_categories(self.frame.dtypes.iloc[column])

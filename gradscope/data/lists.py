@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
 from gradscope.data.arrays import as_text
 from gradscope.data.npyfile import unreadable
-from gradscope.data.textfile import encoding_of, open_text, sample_of
+from gradscope.data.textfile import Text, not_unicode
 from gradscope.errors import GradscopeError
 from gradscope.options import Keys
 
@@ -17,10 +18,20 @@ def read_list(given: Keys, encoding: str | None = None) -> tuple[str, ...]:
         return tuple(as_text(str(item)) for item in given)
     path = Path(given).expanduser()
     try:
-        with open_text(path, encoding or encoding_of(sample_of(path))) as file:
-            return tuple(as_text(line.removesuffix("\n")) for line in file)
+        with ExitStack() as resources:
+            text = Text(path, encoding, resources)
+            lines = [line.removesuffix("\n") for line in text.lines()]
     except OSError as error:
         raise unreadable(path, error) from error
+    for number, line in enumerate(lines, 1):
+        if not text.is_valid(line):
+            raise text.invalid(f"line {number} of {path}")
+        if text.guessed and not line.isascii():
+            raise not_unicode(str(path), f"line {number} may not be {line[:40]!r}")
+    while lines and not lines[-1].strip() and lines[-1] != " ":
+        lines.pop()
+    # A space alone is a token, and one after a word is a slip.
+    return tuple(as_text(line.rstrip(" \t") or line) for line in lines)
 
 
 def class_names(given: Keys | None, encoding: str | None = None) -> tuple[str, ...] | None:
@@ -29,6 +40,8 @@ def class_names(given: Keys | None, encoding: str | None = None) -> tuple[str, .
     inline = isinstance(given, str) and "," in given and not os.path.isfile(given)
     found: Iterable[str] = read_list(str(given).split(",") if inline else given, encoding)
     names = [name.strip() for name in found]
+    if isinstance(given, str | os.PathLike) and not inline:
+        names = [name for name in names if name]
     while names and not names[-1]:
         names.pop()
     if len(names) < 2 or "" in names:

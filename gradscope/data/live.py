@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,8 @@ import numpy as np
 from gradscope.data import keys
 from gradscope.data.arrays import Array, Field, Group, MemoryArray
 from gradscope.data.contents import NOT_INPUTS, Contents, Inputs
-from gradscope.data.frames import index_of, is_frame
+from gradscope.data.frames import index_of, is_frame, ordered_categories, texts_of
+from gradscope.data.grid import Coded
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.options import DataOptions
@@ -47,9 +50,11 @@ def to_numpy(value: Any, label: str) -> np.ndarray:
     odd = next((i for i, item in enumerate(values.flat) if not isinstance(item, str | bytes)), None)
     if odd is None:
         return values
-    # A frame that mixes booleans and numbers becomes objects, through no fault of the user.
-    if hasattr(value, "columns") and all(dtype.kind in "biuf" for dtype in value.dtypes):
-        return value.to_numpy(np.float64, na_value=np.nan)
+    # Decimals, and a frame that mixes booleans and numbers, become objects.
+    cells = value.to_numpy(object, na_value=np.nan) if hasattr(value, "iloc") else values
+    if all(isinstance(item, Real | Decimal | np.bool_) for item in cells.flat):
+        whole = all(isinstance(item, Integral) for item in cells.flat)
+        return np.array(cells.tolist(), None if whole else np.float64)
     raise GradscopeError(
         f"{label} is an array of Python objects: row {np.unravel_index(odd, values.shape)[0]} "
         f"holds a {type(values.flat[odd]).__name__}.\n"
@@ -77,8 +82,19 @@ def is_several(value: Any) -> bool:
     return any(getattr(item, "shape", ()) != () for item in value[:8])
 
 
+def _ordered(value: Any, label: str) -> Field | None:
+    """Labels in an ordered Categorical: alone, in a Series or as a frame's only column."""
+    column = value.iloc[:, 0] if is_frame(value) and value.shape[1] == 1 else value
+    if not (classes := ordered_categories(getattr(column, "dtype", None))):
+        return None
+    array = Coded(MemoryArray(texts_of(column)), classes, label)
+    return Field(label, array, classes=classes, ordered=True)
+
+
 def to_group(value: Any, label: str) -> Group:
     def field(item: Any, name: str) -> Field:
+        if label == "y" and (ordered := _ordered(item, name)):
+            return ordered
         names = tuple(getattr(item, "columns", ()))
         named = bool(names) and all(isinstance(column, str) for column in names)
         return Field(name, to_array(item, name), columns=names if named else None)
@@ -137,6 +153,12 @@ class Keyed(Contents):
                 self.arrays[str(key)] = to_array(value, f"'{key}'")
         if not self.arrays:
             raise GradscopeError("the data is an empty dict.")
+        self._given = {str(key): value for key, value in data.items()}
+
+    def labels(self, key: str) -> Field:
+        field = self.field(key)
+        given = (v for k, v in self._given.items() if self.arrays.get(k) is field.array)
+        return _ordered(next(given, None), field.label) or field
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         if inputs is None and not self.options.x and not self.options.split:

@@ -32,6 +32,11 @@ class DataOptions:
     vocabulary: Keys | None = None
     rows: Rows | None = None
     about_training: bool = False  # so the training split is meant, where there are several
+    # The user's slice, which says whether a doubtful last row is data, whatever else is read.
+    stated_slice: str | builtins.slice | None = None
+    # For a query: the training table's columns, in the order used.
+    known_inputs: tuple[str, ...] = ()
+    known_labels: tuple[str, ...] = ()
 
 
 def parse_scale(scale: float | str | None) -> float | None:

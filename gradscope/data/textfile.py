@@ -1,70 +1,119 @@
-"""A text file's encoding, and its lines."""
+"""A text file's lines, whether or not it is compressed, and its encoding."""
 
+import bz2
+import codecs
+import gzip
 import io
+import json
+import lzma
+import re
+import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TextIO
-
-from charset_normalizer import from_bytes
+from typing import IO, cast
 
 from gradscope.data import limits
 from gradscope.data.npyfile import damaged
-from gradscope.errors import GradscopeError
+from gradscope.errors import Doubt, GradscopeError
 
 BLOCK = 256 * 1024
-# By preference: the library's own first choice misreads about one valid UTF-8 table in twenty.
-_ENCODINGS = {
-    "utf_8": 0,
-    "utf_16": 0,
-    "utf_32": 0,
-    "cp1252": 1,
-    "latin_1": 2,
-    "utf_16_le": 3,
-    "utf_16_be": 3,
-}
+_LEGACY = "cp1252"
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_PACKED = {b"\x1f\x8b": gzip, b"BZh91AY": bz2, b"\xfd7zXZ": lzma}
 
 
-def encoding_of(sample: bytes) -> str:
-    fitting = from_bytes(sample, cp_isolation=list(_ENCODINGS), threshold=float("inf"))
-    return min(fitting, key=lambda m: ("\0" in str(m)[:64], _ENCODINGS[m.encoding])).encoding
+def is_packed(head: bytes) -> bool:
+    return head.startswith(tuple(_PACKED))
 
 
-def sample_of(path: Path) -> bytes:
-    """The first block that is not plain ASCII, in whole characters; or else the first."""
-
-    def blocks() -> Iterator[bytes]:
-        with path.open("rb") as file:
-            while block := bytearray(file.read(BLOCK)):
-                while block[-1] > 127 and len(block) < 2 * BLOCK and (more := file.read(4)):
-                    block += more
-                yield bytes(block)
-
-    return next((b for b in blocks() if not b.isascii()), None) or next(blocks(), b"")
+@contextmanager
+def _unpacking(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file:
+        module = next((m for magic, m in _PACKED.items() if file.peek().startswith(magic)), None)
+        try:
+            yield cast(IO[bytes], module.open(file)) if module else file
+        except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
+            raise damaged(str(path), error) from error
 
 
-def open_text(path: Path, encoding: str) -> TextIO:
-    """From the first character. Bytes that the encoding lacks matter only in a cell in use."""
+def first_lines(path: Path) -> list[str]:
+    """Enough to tell a file's format. The last line may be cut."""
+    with _unpacking(path) as file:
+        head = file.read(BLOCK)
+    text = head.decode(json.detect_encoding(head), "replace")
+    return io.StringIO(text, newline=None).readlines()[:200]
+
+
+def suffix_of(path: Path) -> str:
+    """`.csv` for table.csv.gz too."""
+    return Path(path.stem if path.suffix.lower() in (".gz", ".bz2", ".xz") else path).suffix.lower()
+
+
+def _is_utf8(file: IO[bytes]) -> bool:
     try:
-        file = path.open(encoding=encoding, errors="surrogateescape")
-    except LookupError:
-        raise GradscopeError(
-            f"--encoding {encoding!r} is no text encoding. Examples: utf-8, cp1251, shift_jis."
-        ) from None
-    try:
-        if file.read(1) != "\ufeff":
-            file.seek(0)
-    except UnicodeError as error:
-        file.close()
-        raise GradscopeError(f"{path} is not {encoding} text. Choose with --encoding.") from error
-    return file
+        for _ in codecs.iterdecode(iter(lambda: file.read(BLOCK), b""), "utf-8"):
+            pass
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
-def read_lines(file: TextIO, size: int = BLOCK) -> list[str]:
-    """About `size` characters in whole lines, without their ends. None are left at the end."""
-    try:
-        text = file.read(size) + (last := file.readline(limits.LINE_BYTES + 1))
-    except UnicodeError as error:
-        raise damaged(file.name, f"it is not valid {file.encoding}") from error
-    if len(last) > limits.LINE_BYTES:
-        raise GradscopeError(f"{file.name} has a line over the limit of 16 MiB. Save it as .npz.")
-    return [line.removesuffix("\n") for line in io.StringIO(text)]
+class Text:
+    """An open file that can seek. Bytes that its encoding lacks matter only where they are used."""
+
+    def __init__(self, path: Path, encoding: str | None, resources: ExitStack) -> None:
+        self.name = str(path)
+        raw: IO[bytes] = resources.enter_context(path.open("rb"))
+        if is_packed(raw.read(8)):  # to go back in a compressed file is to start again
+            raw = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            with _unpacking(path) as packed:
+                shutil.copyfileobj(packed, raw)
+        raw.seek(0)
+        shown = json.detect_encoding(raw.read(4))  # tells the UTFs apart, in any text
+        raw.seek(0)
+        self.guessed = not encoding and shown == "utf-8" and not _is_utf8(raw)
+        self.encoding = (
+            _LEGACY if self.guessed else shown if shown in _MARKED else encoding or shown
+        )
+        raw.seek(0)
+        try:
+            self.file = io.TextIOWrapper(raw, self.encoding, "surrogateescape")
+        except LookupError:
+            raise GradscopeError(
+                f"--encoding {encoding!r} is no text encoding. Examples: utf-8, cp1251, shift_jis."
+            ) from None
+        resources.enter_context(self.file)
+
+    def lines(self) -> Iterator[str]:
+        """From the file's position on, each with its end."""
+        try:
+            while line := self.file.readline(limits.LINE_BYTES + 1):
+                if len(line) > limits.LINE_BYTES:
+                    raise GradscopeError(
+                        f"{self.name} has a line over the limit of 16 MiB. Save it as .npz."
+                    )
+                yield line
+        except UnicodeError as error:
+            raise self.invalid(self.name) from error
+
+    def is_valid(self, text: str) -> bool:
+        return text.isascii() or not _UNDECODED.search(text)
+
+    def invalid(self, where: str) -> GradscopeError:
+        if self.guessed:
+            return not_unicode(self.name, f"{where} is not Windows-1252 either")
+        return GradscopeError(
+            f"{where} is not valid {self.encoding}.\n"
+            "Name the file's encoding with --encoding, or save it as UTF-8."
+        )
+
+
+def not_unicode(name: str, why: str) -> Doubt:
+    return Doubt(
+        f"{name} is not Unicode, and {why}.\nName its encoding, such as --encoding 'cp1252' "
+        "(Western), 'cp1251' (Cyrillic) or 'shift_jis', or save it as UTF-8."
+    )

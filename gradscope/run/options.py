@@ -33,7 +33,8 @@ def parse(given: Mapping[str, object]) -> Options:
 def data_options(options: Options) -> DataOptions:
     x, y = _keys("x", options["x"]), _keys("y", options["y"])
     others = {name: value for name, value in options.items() if name in vars(DataOptions())}
-    return DataOptions(**others | {"x": x, "y": y})  # type: ignore[arg-type]
+    derived = {"x": x, "y": y, "stated_slice": options["slice"]}
+    return DataOptions(**others | derived)  # type: ignore[arg-type]
 
 
 def settings(options: Options) -> Settings:

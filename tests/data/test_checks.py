@@ -47,7 +47,7 @@ def spoilt(array, value):
         ((spoilt(IDS, 256), Y), signature(dtype="uint8"), "row 7 of x holds 256"),
         ((X, Y[:11]), signature(), "12 rows, but y has 11"),
         ((X[:, :3], Y), signature(), r"shape \(4,\), but x has \(3,\)"),
-        ((X.astype(object), Y), signature(), "Python objects"),
+        ((np.where(X > 1, X, None), Y), signature(), "Python objects"),
         (([[1, 2], [3]], [0, 1]), signature(), "Pad them as in training"),
         ((X.astype(complex), Y), signature(), "complex128"),
         ((X.astype(str), Y), signature(), "holds text"),

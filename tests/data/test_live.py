@@ -138,6 +138,32 @@ def test_image_folder_equals_keras(folder):
     assert is_data(folder) and not is_data(folder / "2")
 
 
+@pytest.mark.parametrize(("colours", "channels"), [("grayscale", 1), ("rgb", 3), ("rgba", 4)])
+def test_every_kind_of_image_has_the_pixels_that_keras_reads(tmp_path, colours, channels):
+    random = np.random.default_rng(0)
+    picture = Image.fromarray(random.integers(0, 256, (19, 14, 4), dtype=np.uint8))
+    (folder := tmp_path / "a").mkdir()
+    for mode in ("RGBA", "RGB", "LA", "L", "P", "1"):
+        picture.convert(mode).save(folder / f"{mode}.png")
+    Image.fromarray(random.integers(0, 2**16, (8, 9), dtype=np.uint16)).save(folder / "deep.png")
+    for mode in ("RGB", "L", "CMYK")[: {1: 2, 3: 3, 4: 0}[channels]]:
+        picture.convert(mode).save(folder / f"{mode}.jpg")
+    for suffix in ("gif", "bmp") if channels == 3 else ():
+        picture.convert("RGB").save(folder / f"other.{suffix}")
+    [(expected, _)] = keras.utils.image_dataset_from_directory(
+        tmp_path, color_mode=colours, image_size=(8, 9), shuffle=False, verbose=False
+    )
+    same(whole(tmp_path, signature((8, 9, channels), labels="unused"))[0].x[0], expected)
+
+
+def test_what_tensorflow_cannot_decode_still_opens(tmp_path):
+    for name in ("a.tiff", "b.gif", "c.jpg", "d.bmp"):
+        Image.new("L", (3, 2), 128).save(tmp_path / name)
+    for channels in (1, 3, 4):
+        x = whole(tmp_path, signature((2, 3, channels), labels="unused"))[0].x[0]
+        assert (x[..., :3] == 128).all()
+
+
 def test_image_layouts(folder):
     def read(shape):
         return whole(folder, signature(shape))[0].x[0]

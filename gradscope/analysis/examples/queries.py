@@ -7,6 +7,7 @@ from typing import Any
 
 from gradscope.binding import preprocessor_of
 from gradscope.data import Data, DataOptions, Source, open_source
+from gradscope.data.alignment import Fields
 from gradscope.errors import GradscopeError
 from gradscope.run.options import data_options, parse
 from gradscope.run.setup import Setup
@@ -16,15 +17,20 @@ def open_queries(setup: Setup, query: object, choice: dict[str, Any]) -> Data:
     """`choice` holds the query's own x, y, split, slice and rows."""
     try:
         # A few queries may not name all the classes, so they take the training data's.
-        options = replace(_options(setup, query, choice), classes=setup.data.class_names)
+        x, y, _ = setup.data.fields
+        options = replace(
+            _options(setup, query, choice),
+            classes=setup.data.class_names,
+            known_inputs=_columns(x),
+            known_labels=_columns(y),
+        )
         source = _with_id(query, options, setup)
         try:
             if preprocessor := preprocessor_of(setup.opened.model):
                 source.preprocess(preprocessor)
-            x, y, _ = setup.data.fields
-            # Columns that the user named keep that order, and one column of labels needs no name.
+            # Columns that the user listed keep that order, and one column of labels needs no name.
             y = [field if field and len(field.columns or ()) > 1 else None for field in y]
-            like = () if choice["x"] else x, () if choice["y"] else y
+            like = () if _listed(choice["x"]) else x, () if _listed(choice["y"]) else y
             data = source.bind(setup.engine.signature, like)
             setup.settle(data, options)
             return data
@@ -37,6 +43,16 @@ def open_queries(setup: Setup, query: object, choice: dict[str, Any]) -> Data:
             message += "\nIf its arrays have other names, give them with --query-x and --query-y."
         error.args = (message,)
         raise
+
+
+def _columns(fields: Fields) -> tuple[str, ...]:
+    return tuple(name for field in fields if field for name in field.columns or ())
+
+
+def _listed(keys: object) -> bool:
+    """Whether the columns are given one by one. A pattern states no order."""
+    items = keys if isinstance(keys, list | tuple) else [keys]
+    return bool(keys) and not any(set(str(item)) & set("*?[") for item in items)
 
 
 def _with_id(query: object, options: DataOptions, setup: Setup) -> Source:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Protocol
 
 from gradscope.data.contents import Contents
-from gradscope.data.formats import hdf5, images, npy, npz, parquet, table
+from gradscope.data.formats import hdf5, images, jsonl, npy, npz, parquet, table
 from gradscope.data.npyfile import unreadable
 from gradscope.data.options import DataOptions
+from gradscope.data.textfile import is_packed
 from gradscope.errors import GradscopeError
 
 HEAD_BYTES = 64 * 1024
@@ -20,7 +21,6 @@ FOREIGN = {
         (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
         "a Python pickle, which is never opened because it can run code",
     ),
-    b"\x1f\x8b": "compressed with gzip: unpack it first",
     b"ARROW1": "an Arrow file",
     b"MATLAB": "a MATLAB file from before version 7.3",
     b"\xd0\xcf\x11\xe0": "an Excel or Office file",
@@ -43,7 +43,7 @@ class Format(Protocol):
         """Open it, leaving whatever must be closed with `resources`."""
 
 
-FORMATS: tuple[Format, ...] = (npy, npz, hdf5, parquet, images, table)
+FORMATS: tuple[Format, ...] = (npy, npz, hdf5, parquet, images, jsonl, table)
 
 
 def _format_of(path: Path) -> Format:
@@ -60,9 +60,11 @@ def _format_of(path: Path) -> Format:
         # A MATLAB 7.3 file is HDF5 behind a header of its own.
         if (what is None or candidate is hdf5) and candidate.claims(path, head):
             return candidate
+    if head and is_packed(head):
+        what = "compressed, and not a text table: unpack it first"
     raise GradscopeError(
         f"{path} is {what or 'not a data file of any known format'}.\n"
-        "Data can be .npz, .npy, HDF5, CSV, TSV, Parquet, an image or a folder of images."
+        "Data can be .npz, .npy, HDF5, CSV, TSV, JSON Lines, Parquet, or images in a folder."
     )
 
 

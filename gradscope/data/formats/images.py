@@ -4,11 +4,11 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageTransform
+from PIL import Image
 
 from gradscope.data import keys, limits
 from gradscope.data.arrays import Array, Field, Group, MemoryArray, as_text
@@ -50,30 +50,43 @@ def _files(folder: Path) -> Iterator[Path]:
             yield from (Path(root, name) for name in sorted(names) if _visible(name))
 
 
-def _load(path: Path) -> Image.Image:
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Only the file's header is read."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=DECODERS) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise ValueError(f"it has over {limits.IMAGE_PIXELS:,} pixels, the limit")
-            if image.mode in ("I", "F"):
-                raise ValueError("its pixels have 32 bits, and no known range")
-            if image.mode.startswith("I;16"):  # converting would clip these, not scale them
-                return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.copy()
+            yield image
     except Exception as error:  # decoders raise all kinds
         raise GradscopeError(
             f"cannot read the image {path}: {error}.\nReplace it, or take it out of the folder."
         ) from error
 
 
+def _decoded(path: Path, channels: int) -> np.ndarray:
+    """As Keras decodes it. Pillow's JPEG and grey pixels differ, and the gradients far more."""
+    import tensorflow as tf  # finding files does without it
+
+    with _opened(path) as image:
+        # TensorFlow reads no TIFF, and not every kind of the others with any number of channels.
+        with suppress(tf.errors.InvalidArgumentError):
+            if image.format != "TIFF":
+                pixels = tf.io.decode_image(path.read_bytes(), channels, expand_animations=False)
+                if pixels.shape == (image.height, image.width, channels):
+                    return np.asarray(pixels)
+        if image.mode in ("I", "F"):
+            raise ValueError("its pixels have 32 bits, and no known range")
+        if image.mode.startswith("I;16"):  # converting would clip these, not scale them
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return np.atleast_3d(np.asarray(image.convert("RGBA").convert(MODES[channels])))
+
+
 def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Bilinear as in tf.image.resize. Pillow's `resize` smooths, and its `transform` does not."""
-    if pixels.shape[:2] == size:
-        return pixels
-    whole = ImageTransform.ExtentTransform((0, 0, *pixels.shape[1::-1]))
-    planes = map(Image.fromarray, np.moveaxis(pixels, -1, 0).astype(np.float32))
-    resized = (p.transform(size[::-1], whole, resample=Image.Resampling.BILINEAR) for p in planes)
-    return np.stack([np.asarray(plane) for plane in resized], axis=-1)
+    import tensorflow as tf
+
+    with tf.device("CPU"):  # where tf.data does it
+        return np.asarray(tf.image.resize(pixels, size, "bilinear"))
 
 
 class Pictures(Array):
@@ -81,38 +94,39 @@ class Pictures(Array):
 
     def __init__(self, paths: list[Path], spec: Input, name: str, log: Log) -> None:
         self.paths, self.name, self.log = paths, name, log
-        first, wanted = _load(paths[0]), spec.shape or (None, None, None)
+        wanted = spec.shape or (None, None, None)
+        with _opened(paths[0]) as first:
+            grey = first.mode in ("1", "L", "LA") or first.mode.startswith("I;16")
         self.channels_first = len(wanted) == 3 and wanted[0] in MODES and wanted[2] not in MODES
         self.channels_first &= wanted[-1] is not None or wanted[1:] == (None, None)
         if self.channels_first:
             wanted = (*wanted[1:], wanted[0])
         height, width, channels = (*wanted, 1)[:3] if len(wanted) > 1 else (None, None, None)
-        channels = channels or (1 if first.mode in ("1", "L", "LA") else 3)
+        channels = channels or (1 if grey else 3)
         if len(wanted) > 3 or channels not in MODES:
             raise GradscopeError(
                 f"{name} holds images, but the model's input '{spec.name}' has shape {spec.shape}, "
                 "not that of an image with 1, 3 or 4 channels."
             )
-        self.size, self.mode = (height or first.height, width or first.width), MODES[channels]
+        self.size, self.channels = (height or first.height, width or first.width), channels
         shape: tuple[int, ...] = (*self.size, channels)
         if self.channels_first:
             shape = (channels, *self.size)
         elif len(wanted) < 3:
             shape = self.size if len(wanted) == 2 else (self.size[0] * self.size[1] * channels,)
+        if first.mode != MODES[channels]:
+            log.note(f"{name}: images are converted to mode {MODES[channels]}")
         self.shape = (len(paths), *shape)
         self.dtype = np.dtype(np.uint8 if "int" in (spec.dtype or "") else np.float32)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         batch = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for position, row in enumerate(rows):
-            image = _load(self.paths[row])
-            if image.mode != self.mode:
-                self.log.note(f"{self.name}: images are converted to mode {self.mode}")
-                image = image.convert("RGBA").convert(self.mode)
-            if image.size[::-1] != self.size:
+            pixels = _decoded(self.paths[row], self.channels)
+            if pixels.shape[:2] != self.size:
                 height, width = self.size
                 self.log.note(f"{self.name}: images are resized to {height} × {width} (bilinear)")
-            pixels = _resized(np.atleast_3d(np.asarray(image)), self.size)
+                pixels = _resized(pixels, self.size)
             pixels = pixels.transpose(2, 0, 1) if self.channels_first else pixels
             pixels = pixels.round() if self.dtype == np.uint8 else pixels
             batch[position] = pixels.reshape(self.shape[1:])

@@ -4,15 +4,23 @@ import csv
 import itertools
 import re
 from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from gradscope.data import keys
-from gradscope.data.formats.cells import decimal_mark, is_missing, is_number, is_word
+from gradscope.data import limits
+from gradscope.data.cells import decimal_mark, is_fraction, is_number, is_word, kind_of
+from gradscope.data.formats.headers import Row, is_header, is_second_header, names_labels
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 # In order of preference: a comma may be a decimal mark, and the others may not.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 SAMPLE_CELLS = 40_000
-Rows = list[tuple[int, list[str]]]  # each with the number of lines before it
+Rows = list[tuple[int, Row]]  # each with the number of lines before it
+_SPACE = " \t\n\xa0\x1a"  # DOS ends a file with the last of these
+_NOTE = re.compile(r"\s*(# |[*(©†`]|--|[^\W\d]+( \w+){0,2} ?:( |$))")
 
 
 @dataclass(frozen=True)
@@ -20,19 +28,62 @@ class Layout:
     separator: str
     names: list[str]  # "" for a column that the header leaves unnamed
     has_header: bool
+    doubtful: Row | None  # the first row, if it may be names and may be data
     titles: int  # rows above the header
+    units: bool  # a row of them lies under the header
     skipped_lines: int  # before the first row of data
     kinds: list[str]  # "number", "text" or "empty"
     mark: str | None  # the decimal mark, where a cell shows it
     regularity: float  # the share of rows that have every column
 
+    def reader(self, lines: Iterable[str]) -> "Reader":
+        return _reader(lines, self.separator)
+
+    def footer(self, last: list[Row], gaps: Collection[int]) -> int:
+        """How many of the file's last rows are notes. Those in `gaps` follow an empty row."""
+        start = len(last)
+        while start > 1 and not self._may_be_data(last[start - 1]):
+            start -= 1
+        apart = gaps if 2 * len(gaps) <= len(last) else ()  # some files are double-spaced
+        opens = (n for n in range(start, len(last)) if n in apart or self._opens_footer(last[n]))
+        return len(last) - next(opens, len(last))
+
+    def _may_be_data(self, row: Row) -> bool:
+        numeric = [cell for cell, kind in zip(row, self.kinds, strict=False) if kind == "number"]
+        if not is_word(next(cell for cell in row if cell.strip())):
+            return True
+        if len(row) != len(self.names):
+            return any(map(is_fraction, numeric))
+        if numeric:
+            return any(map(is_number, numeric))
+        # Among text alone, a note has only its first cell filled.
+        return "text" not in self.kinds[1:] or not is_blank(row[1:])
+
+    def _opens_footer(self, row: Row) -> bool:
+        """Whether it is surely no row that was cut short, or whose numbers are missing."""
+        alone = len(self.names) > 1 and is_blank(row[1:])
+        phrase = " " in row[0].strip() and self.kinds.count("number") > 1
+        short = len(row) < len(self.names)
+        numeric = self.kinds[0] == "number"
+        labelled = _NOTE.match(row[0]) and (short or "number" in self.kinds)
+        return bool(labelled or (numeric and (alone or short)) or (phrase and len(row) == 1))
+
+
+def is_blank(row: Row) -> bool:
+    return not (row and row[0].strip(_SPACE)) and not "".join(row).strip(_SPACE)
+
+
+def _reader(lines: Iterable[str], separator: str) -> "Reader":
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))  # it has no local limit
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
 
 def _rows(lines: list[str], separator: str) -> Rows:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = _reader(lines, separator)
     rows, before, cells = [], 0, 0
     try:
         for row in reader:
-            if any(cell.strip() for cell in row):
+            if not is_blank(row):
                 rows.append((before, row))
                 cells += len(row)
             before = reader.line_num
@@ -69,65 +120,68 @@ def _split(lines: list[str]) -> tuple[str, Rows]:
     return best, splits[best]
 
 
-def _kind(cells: tuple[str, ...]) -> str:
-    present = [cell for cell in cells if not is_missing(cell)]
-    if not present:
-        return "empty"
-    return "number" if 2 * sum(map(is_number, present)) >= len(present) else "text"
+def _kinds(rows: list[Row]) -> list[str]:
+    return [kind_of(column) for column in zip(*rows, strict=True)]
 
 
-def _is_title(row: list[str], width: int, used: int) -> bool:
+def _is_title(row: Row, width: int, used: int) -> bool:
     filled = sum(bool(cell.strip()) for cell in row)
     sparse = bool(row[0].strip()) and 2 * filled <= used
     # A row of data with empty cells starts with a number, or has one among few words.
-    return is_word(row[0]) and (len(row) != width or (sparse and not any(map(_fraction, row))))
+    return is_word(row[0]) and (len(row) != width or (sparse and not any(map(is_fraction, row))))
 
 
-def _fraction(cell: str) -> bool:
-    return ("." in cell or "," in cell) and is_number(cell)
+def _holds_data(row: Row, kinds: list[str]) -> bool:
+    return len(row) == len(kinds) and any(
+        kind == "number" and is_number(cell) for cell, kind in zip(row, kinds, strict=True)
+    )
 
 
-def _is_header(row: list[str], kinds: list[str], body: list[list[str]]) -> bool:
-    over_numbers = [cell.strip() for cell, k in zip(row, kinds, strict=True) if k == "number"]
-    words = sum(map(is_word, over_numbers))
-    if words:  # unless this is a row of data with a slip in it
-        return 2 * words >= len(over_numbers) or not any(map(_fraction, row))
-    if not over_numbers or any(keys.has_role(cell, ("y", *keys.LABELS)) for cell in row):
-        return True
-    # pandas names columns 0, 1, 2 when it has nothing better.
-    counted = [cell for cell in over_numbers if cell]
-    counting = len(counted) > 1 and counted == [str(i) for i in range(len(counted))]
-    return counting and (not row[0] or (bool(body) and all(map(_fraction, body[0][:2]))))
+def _naming(row: Row) -> tuple[bool, bool]:
+    """Of two rows above the data, the greater holds the columns' names."""
+    return names_labels(row), all(cell.strip() for cell in row[1:]) and len(set(row)) == len(row)
 
 
 def find_layout(lines: list[str], header: bool | None = None) -> Layout | None:
-    """None when the lines hold no cells at all."""
+    """None when the lines hold no cells at all. `header` is what the user has stated."""
     separator, rows = _split(lines) if lines else (",", [])
     if not rows:
         return None
     width, _ = _width(rows)
     used = max(sum(bool(cell.strip()) for cell in row) for _, row in rows if len(row) == width)
     titles = len(list(itertools.takewhile(lambda r: _is_title(r[1], width, used), rows[:-1])))
-    above, rows = rows[:titles], rows[titles:]
-    first, body = rows[0][1], [row for _, row in rows[1:] if len(row) == width]
-    if len(first) != width:
-        first = [*first, *[""] * width][:width]  # the scan of the whole file refuses it
-    kinds = [_kind(column) for column in zip(*(body or [first]), strict=True)]
-    has_header = _is_header(first, kinds, body) if header is None else header
-    names = first if has_header else [str(i) for i in range(width)]
-    data = rows[1:] if has_header else rows
-    if not has_header and above and width > 2 and len(short := above[-1][1]) == width - 1:
+    # The scan of the whole file refuses a first row of another width.
+    first = [*rows[titles][1], *[""] * width][:width]
+    body = [row for _, row in rows[titles + 1 :] if len(row) == width]
+    kinds = _kinds(body or [first])
+    verdict = is_header(first, kinds, body)
+    names, start, units = first, titles + 1, False
+    short = rows[titles - 1][1] if titles else []
+    if len(short) == width - 1 > 1 and header is not False and not verdict:
         # The header lacks a cell: for a closing separator, or for R's row names.
         names = [*short, ""] if kinds[-1] == "empty" else ["", *short]
-        has_header, titles = True, titles - 1
+        verdict, start, titles = True, titles, titles - 1
+    elif (verdict := verdict if header is None else header) is False:
+        while titles and _holds_data(rows[titles - 1][1], kinds):  # it only has empty cells
+            titles -= 1
+        names, start = [str(i) for i in range(width)], titles
+    elif body[1:] and rows[start][1] is body[0] and is_second_header(body[0], kinds, body[1:]):
+        second, start, kinds = body[0], start + 1, _kinds(body[1:])
+        if _naming(second) > _naming(first):
+            names, titles = second, titles + 1
+        else:
+            units = True
+    data = [row for _, row in rows[start:] if len(row) == width]
     numeric = [i for i, kind in enumerate(kinds) if kind == "number"]
     return Layout(
         separator,
         [names[0].removeprefix("# ").strip(), *(name.strip() for name in names[1:])],
-        has_header,
+        verdict is not False,
+        first if verdict is None else None,
         titles,
-        data[0][0] if data else len(lines),
+        units,
+        rows[start][0] if start < len(rows) else len(lines),
         kinds,
-        decimal_mark(row[i] for _, row in data if len(row) == width for i in numeric),
-        _width(rows)[1],
+        decimal_mark(row[i] for row in data for i in numeric),
+        _width(rows[start:] or rows)[1],
     )

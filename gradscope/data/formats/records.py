@@ -1,141 +1,146 @@
-"""The records of a text table, split and parsed by pandas a block at a time.
+"""The rows of a text table, split by `csv` a block at a time.
 
-pandas cannot go back to a row, so each block's place in the file is kept here.
+A reader cannot go back to a row, so each block's place in the file is kept here.
 """
 
 import bisect
-import io
-import re
+import csv
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple, TextIO
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from gradscope.data import limits
-from gradscope.data.formats.layout import Layout
-from gradscope.data.textfile import BLOCK, read_lines
+from gradscope.data.formats.layout import Layout, is_blank
+from gradscope.data.textfile import Text
 from gradscope.errors import GradscopeError
 
-# pandas pads a short line, and counts no lines. So each gets one more cell: this and its number.
-_END = "\x01"
-_UNCLOSED = "\x02"
-_EMPTY_QUOTES = re.compile(r'"\s*"')
-
-
-class Record(NamedTuple):
-    line: int
-    text: str
+BLOCK = 64 * 1024
+FOOTER_ROWS = 40
 
 
 class _Block(NamedTuple):
-    records: list[Record]  # up to the first that is at fault
-    fault: str | None
-    empty: int
-    following: tuple[int, int]  # the position in the file and the line
+    rows: list[list[str]]  # of any width
+    lines: list[int]  # where each starts
+    empty: list[int]  # for each empty row, how many of `rows` are above it
+    fault: str | None  # what ended the block
+    following: tuple[int, int] | None  # the position in the file and the line
 
 
 class Records:
-    """Rows by number, as far as `scan` has come. Empty rows have no number."""
+    """Rows by number, as far as `scan` has come. Empty rows and a footer have no number."""
 
-    def __init__(self, file: TextIO, layout: Layout) -> None:
-        self.file, self.name, self.layout = file, file.name, layout
-        for _ in range(layout.skipped_lines):
-            file.readline()
-        self._places = [(file.tell(), layout.skipped_lines + 1)]
+    def __init__(self, text: Text, layout: Layout) -> None:
+        self.text, self.layout = text, layout
+        text.file.seek(0)
+        for _ in islice(text.lines(), layout.skipped_lines):
+            pass
+        self._places = [(text.file.tell(), layout.skipped_lines + 1)]
         self._firsts = [0]  # each block's first row
         self._lock = threading.Lock()
-        self._block = lru_cache(4)(self._read_block)
-        self._fault: str | None = None
-        self.empty = 0
+        self._block = lru_cache(32)(self._read_block)
+        self._misfit: int | None = None  # the first row of another width
+        self._ended = False
+        self._after_gap: set[int] = set()
+        self.fault: str | None = None  # what stands in place of the next row
+        self.empty = self.footer = 0
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        found = self._firsts[-1] - self.footer
+        return found if self._misfit is None else min(found, self._misfit)
 
     def scan(self, stop: int | None) -> None:
-        """Find at least `stop` rows, or all that there are. A fault beyond them is no error."""
-        while stop is None or len(self) < stop:
-            if self._fault:
-                raise GradscopeError(self._fault)
-            block = self._block(*self._places[-1])
-            if block.following == self._places[-1]:
-                return
-            self._places.append(block.following)
-            self._firsts.append(len(self) + len(block.records))
-            self._fault, self.empty = block.fault, self.empty + block.empty
+        """Find `stop` rows and some more, or all that there are before a fault."""
+        while not self._ended and (stop is None or self._firsts[-1] <= stop + FOOTER_ROWS):
+            block, first = self._block(*self._places[-1]), self._firsts[-1]
+            self._firsts.append(first + len(block.rows))
+            self.empty += len(block.empty)
+            self._after_gap = {row for row in self._after_gap if row >= first - FOOTER_ROWS}
+            self._after_gap |= {first + row for row in block.empty}
+            if self._misfit is None:
+                width = len(self.layout.names)
+                odd = (n for n, row in enumerate(block.rows, first) if len(row) != width)
+                self._misfit = next(odd, None)
+            hopeless = self._misfit is not None and self._firsts[-1] > self._misfit + FOOTER_ROWS
+            if block.following and not hopeless:
+                self._places.append(block.following)
+            else:
+                self._end(block)
 
-    def read(self, rows: np.ndarray) -> Iterator[Record]:
+    def _end(self, block: _Block) -> None:
+        self._ended, self.fault, total = True, block.fault, self._firsts[-1]
+        if not (block.following or block.fault):
+            start = max(0, total - FOOTER_ROWS)
+            gaps = [row - start for row in self._after_gap if start < row < total]
+            self.footer = self.layout.footer([*self.read(np.arange(start, total))], gaps)
+        if self._misfit is not None and self._misfit < total - self.footer:
+            width = len(self.layout.names)
+            problem = f"has more or fewer cells than the table's {width} columns"
+            self.fault = self._at(self.line(self._misfit), problem)
+
+    def _find(self, row: int) -> tuple[_Block, int]:
+        """The row's block, and the number of that block's first row."""
+        number = bisect.bisect(self._firsts, row) - 1
+        block, (first, stop) = self._block(*self._places[number]), self._firsts[number : number + 2]
+        if len(block.rows) != stop - first:
+            raise GradscopeError(f"{self.text.name} changed while it was being read. Run again.")
+        return block, first
+
+    def read(self, rows: np.ndarray) -> Iterator[list[str]]:
+        """The rows' numbers are ascending."""
+        first = stop = 0
         for row in rows.tolist():
-            number = bisect.bisect(self._firsts, row) - 1
-            records = self._block(*self._places[number]).records
-            if len(records) != self._firsts[number + 1] - self._firsts[number]:
-                raise GradscopeError(f"{self.name} changed while it was being read. Run again.")
-            yield records[row - self._firsts[number]]
+            if row >= stop:
+                block, first = self._find(row)
+                stop = first + len(block.rows)
+            yield block.rows[row - first]
 
-    def parse(self, lines: Sequence[str], columns: Sequence[int], as_text: bool) -> pd.DataFrame:
-        """Without `as_text`, a column of plain numbers comes as numbers."""
-        spare = f"{self.layout.separator}{_END}" * (len(self.layout.names) + 1)
-        table = pd.read_csv(
-            io.StringIO("\n".join([_END + spare, *lines, ""])),
-            sep=self.layout.separator,
-            header=0,
-            names=range(len(self.layout.names) + 2),
-            usecols=sorted(set(columns)),
-            index_col=False,
-            dtype=object if as_text else None,
-            na_filter=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            low_memory=False,
-            encoding_errors="surrogatepass",
+    def line(self, row: int) -> int:
+        block, first = self._find(row)
+        return block.lines[row - first]
+
+    def _at(self, line: int, problem: str) -> str:
+        return (
+            f"line {line} of {self.text.name} {problem}.\n"
+            "Fix or remove it. If it is the last, the file may be truncated."
         )
-        return table[list(columns)]
 
     def _read_block(self, position: int, first: int) -> _Block:
+        size, ended, zeros = 0, False, False
+
+        def source() -> Iterator[str]:
+            nonlocal size, ended, zeros
+            for line in self.text.lines():
+                size, zeros = size + len(line), "\0" in line or zeros
+                yield line
+                if size > BLOCK + limits.LINE_BYTES:
+                    break
+            ended = True
+
+        reader, start = self.layout.reader(source()), first
+        block = _Block([], [], [], None, None)
         with self._lock:
-            self.file.seek(position)
-            lines, ends = self._split()
-            following = self.file.tell(), first + len(lines)
-        records, empty, start, blank = [], 0, 0, f"{self.layout.separator} \t\xa0\x1a"
-        for end in ends:
-            whole = end.startswith(_END) and end[1:].isdecimal()
-            stop = int(end[1:]) + 1 if whole else start + 1
-            text = "\n".join(lines[start:stop])
-            if end != _UNCLOSED and not _EMPTY_QUOTES.sub("", text).strip(blank):
-                empty += 1
-            elif whole and "\0" not in text:
-                records.append(Record(first + start, text))
-            else:
-                fault = (
-                    f"line {first + start} of {self.name} {_fault(end, text, self.layout)}.\n"
-                    "Fix or remove it. If it is the last, the file may be truncated."
-                )
-                return _Block(records, fault, empty, following)
-            start = stop
-        return _Block(records, None, empty, following)
-
-    def _split(self) -> tuple[list[str], list[str]]:
-        """The next lines, and for each record the cell that follows its last."""
-        separator, width = self.layout.separator, len(self.layout.names)
-        lines = read_lines(self.file, max(BLOCK, 8 * width))
-        while lines:
-            marked = [f"{line}{separator}{_END}{n}" for n, line in enumerate(lines)]
+            self.text.file.seek(position)
             try:
-                return lines, self.parse(marked, [width], as_text=True)[width].tolist()
-            except pd.errors.ParserError:  # the block ends inside quotation marks
-                size = sum(map(len, lines))
-                if size > limits.LINE_BYTES + BLOCK or not (more := read_lines(self.file, size)):
-                    marked[-1] += f'"{separator * (width + 1)}'
-                    return lines, [*self.parse(marked, [width], True)[width].iloc[:-1], _UNCLOSED]
-                lines += more
-        return [], []
-
-
-def _fault(end: str, text: str, layout: Layout) -> str:
-    if end == _UNCLOSED:
-        return "has a quotation mark that is never closed"
-    if "\0" in text:
-        return "holds zero bytes, which no text does"
-    return f"has more or fewer cells than the table's {len(layout.names)} columns"
+                for row in reader:
+                    if ended:  # the reader asked for more, to finish this row
+                        raise csv.Error
+                    if zeros:
+                        return block._replace(
+                            fault=self._at(start, "holds zero bytes, which no text does")
+                        )
+                    if is_blank(row):
+                        block.empty.append(len(block.rows))
+                    else:
+                        block.rows.append(row)
+                        block.lines.append(start)
+                    start = first + reader.line_num
+                    if size >= BLOCK:
+                        return block._replace(following=(self.text.file.tell(), start))
+            except csv.Error:
+                problem = "has a quotation mark that is never closed"
+                return block._replace(fault=self._at(start, problem))
+        return block

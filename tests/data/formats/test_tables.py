@@ -1,6 +1,9 @@
 """A table gives the same rows however it was saved, or an error that names the line."""
 
+import bz2
 import csv
+import gzip
+import lzma
 
 import numpy as np
 import pandas as pd
@@ -52,6 +55,18 @@ VARIANTS = {
     "pandas index": (indexed("," + LINES[0]), "index"),
     "pandas index saved twice": (indexed("Unnamed: 0," + LINES[0]), "index"),
     "row names from R": (indexed(LINES[0]), "index"),
+    "windows-1252": (CLEAN.encode("cp1252"), "CP1252"),
+    "gzip": (gzip.compress(CLEAN.encode("utf-16")), "UTF-16"),
+    "bzip2": (bz2.compress(CLEAN.encode()), ""),
+    "xz": (lzma.compress(CLEAN.encode()), ""),
+    "prices": (CLEAN.replace("1250.5", '"$1,250.50"').replace("-3", "-$3"), ""),
+    "euros and percents": (GERMAN.replace("980", "980 €").replace("4,9", "4,9%"), ""),
+    "units": (CLEAN.replace("kind\n", "kind\ncm,-,[kg],\n"), "units"),
+    "groups above the names": ("size,size,weight,tree\n" + CLEAN, "title"),
+    "footer": (CLEAN + "\nSource: a survey, 2021\nAll rights reserved\n", "2 line(s) of notes"),
+    "padded footer": (GERMAN + "Measured in May;;;\n", "1 line(s) of notes"),
+    "code fence": (f"```csv\n{CLEAN}```\n", "notes"),
+    "totals": (CLEAN + "Total,-0.225,6531.25,\n", "totals"),
     "id column": (indexed("Id," + LINES[0]), "'Id'"),
 }
 
@@ -65,7 +80,8 @@ def test_variants_equal_the_clean_table(tmp_path, name):
     assert data.class_names == ("ash", "oak", "élm")
     assert data.fields[0][0].columns == ("length", "width", "mass")
     assert note in "\n".join(data.notes) and not data.warnings
-    assert is_data((tmp_path / "table.csv").rename(tmp_path / "export.txt"))
+    if "notes" not in note:  # without its name, a file must look regular
+        assert is_data((tmp_path / "table.csv").rename(tmp_path / "export.txt"))
 
 
 @pytest.mark.parametrize(
@@ -78,6 +94,9 @@ def test_variants_equal_the_clean_table(tmp_path, name):
         ("a;b;c;kind\n1,250;2;3;0\n2,500;2;3;1\n", "could be 1250 or 1.25"),
         ("a;b;c;kind\n1.250;2;3;0\n2.500;2;3;1\n", "could be 1.25 or 1250"),
         (CLEAN[:-10], "line 4 .*\n.* truncated"),
+        (CLEAN + "See below\n" + LINES[1], "line 5 .* more or fewer cells"),
+        ("n,a,b,c,kind\n" + "p,1,2,3,0\n" * 3 + "q", "line 5 .*\n.* truncated"),
+        (gzip.compress(CLEAN.encode())[:-12], "truncated"),
         (CLEAN + '1,2,3,"oak\n', "line 5 .* never closed"),
         (CLEAN + "1,2,3,oak,4\n" + LINES[1] * 3, "line 5 .* more or fewer cells"),
         (CLEAN + "1,2\x005,3,oak\n".rjust(5000, "\n"), "zero bytes"),
@@ -120,13 +139,6 @@ def test_too_few_classes_are_refused_and_missing_values_warn(tmp_path):
     assert np.isnan(batch.x[0][2, 1]) and "row 2" in data.warnings[0]
 
 
-def test_a_row_of_totals_warns(tmp_path):
-    text = "id,a,kind\n1,2,3\n2,4,5\nTotal,6,8\n"
-    sig = signature((1,), out=(1,), loss="elementwise")
-    assert "--slice 0:2" in read(tmp_path, text, sig)[1].warnings[0]
-    assert not read(tmp_path, text, sig, slice="0:2")[1].warnings
-
-
 def test_a_slice_reads_no_further_than_it_needs(tmp_path):
     text = "a,b,c,kind\n" + "1,2,3,0\n" * 20 + "broken\n"
     assert len(read(tmp_path, text, slice="0:20")[0]) == 20
@@ -167,24 +179,6 @@ def test_written_tables_read_back(
     same(batch.y[0], np.arange(len(rows)) % 3)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "names"),
-    [("cp1252", "ash élm öak"), ("shift_jis", "犬 猫 鳥"), ("cp1251", "дуб ясень ёлка")],
-)
-def test_a_legacy_encoding_warns_where_it_matters_and_can_be_named(tmp_path, encoding, names):
-    # The first character that is not ASCII lies beyond the first block.
-    rows = ["1,2,3,a,0"] * 30_000 + [f"1,2,3,{name},0" for name in names.split()]
-    text = "\n".join(["a,b,c,kind,y", *rows]).encode(encoding)
-    four = signature((3,), out=(4,))
-    assert not read(tmp_path, text, four, y=("y",))[1].warnings
-    options = {"x": ("a,b,c",)}
-    assert "--encoding" in read(tmp_path, text, four, **options)[1].warnings[0]
-    _, data = read(tmp_path, text, four, encoding=encoding, **options)
-    assert data.class_names == tuple(sorted(["a", *names.split()])) and not data.warnings
-    with pytest.raises(GradscopeError, match=r"line 3000\d.* not valid utf-8"):
-        read(tmp_path, text, four, encoding="utf-8", **options)
-
-
 @pytest.mark.parametrize("encoding", ["klingon", "hex", "utf-16"])
 def test_an_encoding_that_cannot_be_is_named(tmp_path, encoding):
     with pytest.raises(GradscopeError, match="--encoding"):
@@ -207,24 +201,6 @@ def test_any_rows_can_be_read_across_blocks(tmp_path, monkeypatch, encoding):
     for start in (11, 0, 7):
         assert data.read(start, start + 4).x[0].tolist() == notes[1::2][start : start + 4]
     data.close()
-
-
-@pytest.mark.parametrize(
-    ("name", "values", "warns"),
-    [
-        ("id", [3, 3, 1, 2, 9, 4], True),
-        ("PassengerId", [30, 7, 1, 2, 9, 4], True),
-        ("n", [1, 2, 3, 4, 5, 6], True),
-        ("user_id", [3, 3, 1, 2, 9, 4], False),
-        ("humid", [30, 7, 1, 2, 9, 4], False),
-    ],
-)
-def test_a_row_id_is_no_feature_without_a_warning(tmp_path, name, values, warns):
-    frame = pd.DataFrame({name: values, "a": 0.5, "b": 2, "y": 1})
-    frame.to_csv(tmp_path / "t.csv", index=False)
-    for data in (frame, tmp_path / "t.csv"):
-        assert any("row id" in text for text in whole(data, THREE)[1].warnings) == warns
-        assert not whole(data, THREE, x=(f"{name},a,b",))[1].warnings
 
 
 def test_parquet_gives_the_rows_of_the_table(tmp_path):

@@ -11,6 +11,14 @@ GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}([, '’\xa0\u202f]\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '’\xa0\u202f]\d{3})+(,\d*)?"),
 }
+_SYMBOL = r"[$¢-¥\u20a0-\u20c0＄￥]"
+_AMOUNT = re.compile(rf"([+-]?)(?:US|R)?{_SYMBOL}\s*([+-]?[\d.].*)|(.*\d)\s*(?:{_SYMBOL}|[%％])")
+# What a spreadsheet or pandas calls a row that sums up the others.
+SUMMARY = re.compile(
+    r"(grand |sub ?)?(totals?|sum|mean|average|avg|median)|totaa?le?|summe|gesamt(summe)?|suma"
+    r"|somme|mittelwert|moyenne|итого|всего|合計|合计|总计|합계",
+    re.IGNORECASE,
+)
 
 
 def is_missing(cell: str) -> bool:
@@ -31,6 +39,11 @@ def _reading(cell: str, mark: str) -> float | None:
 def readings(cell: str, marks: str = ".,") -> dict[str, float]:
     """What a cell is worth under each decimal mark that makes it a number."""
     cell = cell.strip().replace("−", "-")
+    if amount := _AMOUNT.fullmatch(cell):
+        # Where these stand first, a comma groups the thousands.
+        if cell.lstrip("+-")[0] in "$£¥" and GROUPED["."].fullmatch(amount[2]):
+            marks = marks.replace(",", "") if "," in cell else marks
+        cell = "".join(filter(None, amount.groups()))
     return {mark: value for mark in marks if (value := _reading(cell, mark)) is not None}
 
 
@@ -40,6 +53,18 @@ def is_number(cell: str) -> bool:
 
 def is_word(cell: str) -> bool:
     return not is_missing(cell) and not is_number(cell)
+
+
+def is_fraction(cell: str) -> bool:
+    return ("." in cell or "," in cell) and is_number(cell)
+
+
+def kind_of(cells: Iterable[str]) -> str:
+    """A column's kind: "number", "text" or "empty"."""
+    present = [cell for cell in cells if not is_missing(cell)]
+    if not present:
+        return "empty"
+    return "number" if 2 * sum(map(is_number, present)) >= len(present) else "text"
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
