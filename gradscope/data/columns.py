@@ -1,24 +1,20 @@
 """The choice of inputs, labels and weights among the columns of a table."""
 
 import fnmatch
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
-
 from gradscope.data import keys, roles
-from gradscope.data.arrays import Array, Field, Group
+from gradscope.data.arrays import Field, Group
 from gradscope.data.contents import Contents, Inputs
-from gradscope.data.grid import Cells, Coded, Grid, ModelText, nested
+from gradscope.data.fields import input_field, label_field, number_field, size_of
+from gradscope.data.grid import Cells, Grid
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection, named
 from gradscope.data.options import parse_slice, rows_needed
-from gradscope.data.textfile import not_unicode
 from gradscope.data.totals import LAST_ROWS, Summary, find_summary
-from gradscope.data.uneven import rows_of
 from gradscope.errors import Doubt, GradscopeError, listing
 from gradscope.spec import Input, Output
 
@@ -77,7 +73,7 @@ class Columns(Contents, Grid):
         return replace(
             selection,
             y=labels,
-            weights=self._field(weights, rows) if weights else self.given_weights(),
+            weights=number_field(self, weights, rows) if weights else self.given_weights(),
             no_labels=f"no column of {self.name} is marked as the labels.\n{self._offer('--y')}",
         )
 
@@ -108,9 +104,6 @@ class Columns(Contents, Grid):
         ends = self.names if len(self.names) < 13 else [*self.names[:6], "...", *self.names[-5:]]
         shown = listing((name or "(unnamed)" for name in ends), most=12)
         return f"Its columns are: {shown}. Choose with {option} COLUMN."
-
-    def _named(self, columns: list[int]) -> tuple[str, ...] | None:
-        return tuple(self.names[column] for column in columns) if self.has_header else None
 
     def _is_file(self, item: str) -> bool:
         return item not in self.names and item.lower().endswith(".npy")
@@ -171,8 +164,8 @@ class Columns(Contents, Grid):
         if known := [keys.plain(name) for name in self.options.known_inputs]:
             return "y" in known
         free = self._holding("number", [*taken, *labels, *self._spelled(keys.WEIGHTS, ())])
-        free = [column for column in free if column not in roles.plain_ids(self, free)]
-        size = _size(unfed[0]) if unfed and len(unfed) == 1 else None
+        free = sorted(set(free) - set(roles.plain_ids(self, free)))
+        size = size_of(unfed[0]) if unfed and len(unfed) == 1 else None
         if self.kinds[y] == "number" and size == self.width([*free, y]) and xs[0] in free:
             return True  # the model needs it
         if len(labels) == 1 and set(free) - set(xs) and roles.may_be_coordinate(self, xs[0], y):
@@ -192,7 +185,7 @@ class Columns(Contents, Grid):
     def _usual_inputs(self, inputs: Inputs, taken: list[int], log: Log) -> Choice:
         choice = {spec.name: self._spelled([spec.name], taken) for spec in inputs or ()}
         spec = inputs[0] if inputs else Input("input")
-        size = _size(spec)
+        size = size_of(spec)
         lists = all(self.kinds[n] == "list" for columns in choice.values() for n in columns)
         if choice and all(choice.values()) and (len(choice) > 1 or size == 1 or lists):
             return choice
@@ -208,8 +201,8 @@ class Columns(Contents, Grid):
         kind = "text" if spec.dtype == "string" else "number"
         columns = self._without_surplus(self._holding(kind, taken), size)
         left = sorted(set(range(len(self.names))) - {*taken, *columns})
+        unused = f" (leaving out {listing(repr(self.names[i]) for i in left)})" if left else ""
         if not columns or size not in (None, self.width(columns)):
-            unused = f" (leaving out {listing(repr(self.names[i]) for i in left)})" if left else ""
             raise GradscopeError(
                 f"the model's input '{spec.name}' takes {size or 'some'} value(s) a row, but "
                 f"{self.name} has {self.width(columns)} column(s) of {kind}s{unused}.\n"
@@ -217,25 +210,25 @@ class Columns(Contents, Grid):
             )
         new = [n for n in columns if self.names[n] not in self.options.known_inputs]
         if kind == "number" and not spec.vocabulary and (ids := roles.stand_ins(self, new, left)):
-            unused = (
-                f", while {listing(repr(self.names[i]) for i in left)} would not" if left else ""
-            )
             raise Doubt(
                 f"{self.label(ids)} looks like a row id, and would be an input{unused}.\n"
                 "Name the inputs with --x, or the id with --id."
             )
         if left:
-            log.note(f"{self.label(left)}: left out, as an index or as holding no {kind}s")
+            log.note(f"{self.label(left)}: left out, as an index, an id or no {kind}")
         log.note(f"inputs: {self.label(columns)}")
         return {"": columns}
 
     def _without_surplus(self, columns: list[int], size: int | None) -> list[int]:
         """While there are too many, drop those that are least like features."""
+        known = [column for column in columns if self.names[column] in self.options.known_inputs]
+        if known and self.width(known) == size:
+            return known
         lists = [column for column in columns if self.kinds[column] == "list"]
         if len(lists) == 1 and size in (None, self.width(lists)):
             return lists
         if size is not None and self.width(columns) > size:
-            ids = roles.plain_ids(self, [n for n in columns if n not in lists])
+            ids = roles.plain_ids(self, columns)
             columns = [n for n in columns if n not in ids and self.kinds[n] != "empty"]
         if size is None or self.width(columns) > size:
             codes = roles.codes(self, columns)
@@ -249,87 +242,19 @@ class Columns(Contents, Grid):
         fields = {}
         for name, columns in x.items():
             spec = next(iter(specs.values())) if len(specs) == 1 else named(specs, name)
-            fields[name] = self._input(columns, spec or Input(name), rows, log)
+            field = input_field(self, columns, rows, spec or Input(name), log)
+            plain = not (self.options.x or any(self.kinds[n] == "list" for n in columns))
+            guessed = tuple(self.names[column] for column in columns) if plain else ()
+            fields[name] = replace(field, hint=self._offer("--x"), guessed=guessed)
         return fields[""] if list(x) == [""] else fields
 
-    def _input(self, columns: list[int], spec: Input, rows: int, log: Log) -> Field:
-        shape = given = self._row_shape(columns) or (1,)
-        if spec.shape is not None and len(given) == 1 and _size(spec) == given[0]:
-            shape = tuple(filter(None, spec.shape))
-        if len(shape) > len(given):
-            log.note(f"{self.label(columns)}: read row by row into shape {shape}")
-        text = spec.dtype == "string" or (not spec.dtype and self.kinds[columns[0]] == "text")
-        if text and (odd := [n for n in columns if self.kinds[n] in ("list", "other")]):
-            raise GradscopeError(f"{self.label(odd)} holds lists, and the model takes plain text.")
-        single = spec.dtype in (None, "float32") and spec.vocabulary is None
-        dtype = "object" if text else "float32" if single else "float64"
-        array = (ModelText if text else Cells)(self, columns, (rows, *shape), dtype)
-        field = Field(self.label(columns), array, self._offer("--x"), True)
-        if not any(self.kinds[column] == "list" for column in columns):
-            guessed = () if self.options.x else tuple(self.names[column] for column in columns)
-            return replace(field, columns=self._named(columns), guessed=guessed)
-        if len(columns) == 1 and _size(spec) is None:
-            return replace(field, array=self._sequences(columns, rows))
-        return field
-
-    def _row_shape(self, columns: list[int]) -> tuple[int, ...]:
-        return self.cell_shape(columns[0]) if len(columns) == 1 else (self.width(columns),)
-
-    def _sequences(self, columns: list[int], rows: int) -> Array:
-        """Lists that may differ in length, which takes reading them all."""
-        lists = [*map(nested, self.cells(columns, np.arange(rows))[:, 0])]
-        try:
-            steps = np.concatenate([values for values in lists if values.size])
-            return rows_of(steps, np.array([len(values) for values in lists]))
-        except (TypeError, ValueError) as error:
-            raise GradscopeError(
-                f"the rows of {self.label(columns)} differ in more than their length."
-            ) from error
-
-    def _field(self, columns: list[int], rows: int, spec: Output | None = None) -> Field:
-        """Weights, or with `spec` labels."""
-        label, shape = self.label(columns), (rows, *self._row_shape(columns))
-        field = Field(label, Cells(self, columns, shape, "float64"), flat=True)
-        if any(self.kinds[column] == "list" for column in columns):
-            uneven = len(columns) == 1 and spec is not None and None in spec.shape
-            return replace(field, array=self._sequences(columns, rows)) if uneven else field
-        field = replace(field, columns=self._named(columns))
-        if len(columns) > 1:
-            return field
-        texts = Cells(self, columns, shape, "object")
-        if classes := self.categories(columns[0]):
-            return replace(field, array=Coded(texts, classes, label), classes=classes, ordered=True)
-        if self.kinds[columns[0]] != "text" and not (spec and self._are_names(texts, spec)):
-            return field
-        unsettled = self.guessed_encoding and not self.options.classes
-        if unsettled and (pair := roles.ordered_by_encoding(texts.distinct())):
-            why = f"its encoding decides the order of the classes {pair[0]!r} and {pair[1]!r}"
-            raise not_unicode(self.name, why)
-        return replace(field, array=texts)
-
-    def _are_names(self, texts: Cells, spec: Output) -> bool:
-        """Whether digits that the source holds as text name classes, and cannot number them."""
-        classes = spec.classes
-        if spec.loss in ("sparse", "categorical", "binary") and spec.shape:
-            classes = max(2, spec.shape[-1] or 0)
-        if texts.columns[0] not in self.quoted or (spec.shape and not classes):
-            return False
-        names = texts.distinct()
-        if not all(name.isdecimal() for name in names):
-            return False
-        return bool(self.options.classes) or max(map(int, names)) >= (classes or len(names))
-
     def _labels(self, y: Choice, outputs: Sequence[Output], rows: int) -> Group | None:
+        def field(columns: list[int], spec: Output | None) -> Field:
+            return label_field(self, columns, rows, spec or outputs[0], bool(self.options.classes))
+
         if list(y) != [""]:
             specs = {spec.name: spec for spec in outputs}
-            fields = {name: self._field(own, rows, named(specs, name)) for name, own in y.items()}
-            return fields or None
+            return {name: field(columns, named(specs, name)) for name, columns in y.items()} or None
         if len(y[""]) == len(outputs):
-            return [self._field([n], rows, spec) for n, spec in zip(y[""], outputs, strict=True)]
-        return self._field(y[""], rows)
-
-
-def _size(spec: Input) -> int | None:
-    if spec.shape is None or None in spec.shape:
-        return None
-    return math.prod(filter(None, spec.shape))
+            return [field([column], spec) for column, spec in zip(y[""], outputs, strict=True)]
+        return field(y[""], outputs[0])

@@ -51,7 +51,7 @@ class Contents:
         if not any(spec.loss for spec in outputs):
             return Selection(x, names=names, groups=groups)
         free = [key for key in self.arrays if key not in used]
-        y: Group | None = self.assign(self.options.y, outputs, "--y", self.labels)
+        y: Group | None = self.assign(self.options.y, outputs, "--y", self.label_array)
         weights = self.given_weights() or self._find_weights(free, outputs, split, log)
         if y is None:
             y = self._find_labels(free, outputs, split, len(used), log)
@@ -71,7 +71,7 @@ class Contents:
             return beside
         raise GradscopeError(f"{self.name} has no array '{key}'.\nIt holds: {self._list()}.")
 
-    def labels(self, key: str) -> Field:
+    def label_array(self, key: str) -> Field:
         """The same, with the classes' order where the source states one."""
         return self.field(key)
 
@@ -220,7 +220,7 @@ class Contents:
             keys.has_role(key, ("y", *keys.LABELS)) for key in set(free) - set(found)
         ):
             log.note(f"labels: {listing(map(repr, found))} in {self.name}")
-        return {name: self.labels(key) for name, key in zip(names, found, strict=True)}
+        return {name: self.label_array(key) for name, key in zip(names, found, strict=True)}
 
     def _find_weights(
         self, free: list[str], outputs: Sequence[Output], split: str, log: Log

@@ -155,7 +155,7 @@ class Keyed(Contents):
             raise GradscopeError("the data is an empty dict.")
         self._given = {str(key): value for key, value in data.items()}
 
-    def labels(self, key: str) -> Field:
+    def label_array(self, key: str) -> Field:
         field = self.field(key)
         given = (v for k, v in self._given.items() if self.arrays.get(k) is field.array)
         return _ordered(next(given, None), field.label) or field

@@ -12,7 +12,7 @@ from gradscope.data.grid import Grid
 INDEX = re.compile(r"|unnamed: \d+(\.\d+)?|index", re.IGNORECASE)
 _ID = re.compile(r"(?i:(^|[\W_])(u?u?id|idx|key|no|nr|row|rownum(ber)?|serial))\.?$|[a-z](Id|ID)$")
 # Such as 7.25 kg, USD 7, <5 or (3.2), but no date and no code.
-_MEASURE = re.compile(r"([A-Z]{3} |\W{1,2})?\d[\d.,: ]*(\D{0,12}|\D\D?\d+\D?)")
+_MEASURE = re.compile(r"([A-Z]{3} |\W{1,2})?\d[\d.,: ]*([^\d ]{0,12}|\D\D?\d+\D?)")
 _FEW = 5  # rows, below which numbers differ or rise by chance
 
 
@@ -28,7 +28,7 @@ def plain_ids(grid: Grid, columns: list[int]) -> list[int]:
         column
         for column in columns
         if grid.names[column].casefold() == "id"
-        or (_ID.search(grid.names[column]) and _counts(_first(grid, [column])[:, 0]))
+        or (_ID.search(grid.names[column]) and _counts(_first(grid, [column]).ravel()))
     ]
 
 
@@ -69,11 +69,12 @@ def _likeness(grid: Grid, column: int) -> str:
     """What a column that was left out holds: a "measure", a "category", or the rows' "names"."""
     cells = [str(cell).strip() for cell in grid.cells([column], grid.sample)[:, 0]]
     present = [cell for cell in cells if not is_missing(cell)]
-    if grid.kinds[column] in ("number", "empty") and grid.names[column].casefold() == "id":
+    if _ID.search(grid.names[column]):
         return "names"
-    if 4 * sum(bool(_MEASURE.fullmatch(cell)) for cell in present) >= len(present):
+    measures = sum(bool(_MEASURE.fullmatch(cell)) for cell in present)
+    if 4 * measures > len(present) and not codes(grid, [column]):
         return "measure"
-    return "names" if len(set(present)) == len(present) else "category"
+    return "names" if len(set(present)) == len(present) > 0 else "category"
 
 
 def may_be_coordinate(grid: Grid, x: int, y: int) -> bool:

@@ -72,7 +72,7 @@ class Parquet(Frame):
         parts = _parts(path) if path.is_dir() else []
         with self._reading():
             whole = dataset.dataset(
-                [os.path.abspath(part) for part in parts or [path]],
+                [os.path.abspath(part) for part in parts or [self.name]],
                 partitioning="hive" if parts else None,
                 partition_base_dir=os.path.abspath(path),
             )

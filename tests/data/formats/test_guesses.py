@@ -75,6 +75,11 @@ def test_text_alone_does_not_lose_its_first_row(read):
     assert read(text, sig, y=("1",), header=False).x[0].tolist() == ["fine", "awful", "lovely"]
 
 
+def test_rows_of_a_double_spaced_file_are_no_footer(read):
+    text = "text,label\r\r\n" + "fine film,good\r\r\n" * 3 + "not yet rated,\r\r\n"
+    assert len(read(text, signature((), "string", labels="unused"))) == 4
+
+
 def test_a_sparse_first_row_is_no_title(read):
     assert len(read("a,,,3\nb,1,2,3\nc,4,2,7\n", model(3, "unused"))) == 3
 

@@ -62,6 +62,7 @@ VARIANTS = {
     "prices": (CLEAN.replace("1250.5", '"$1,250.50"').replace("-3", "-$3"), ""),
     "euros and percents": (GERMAN.replace("980", "980 €").replace("4,9", "4,9%"), ""),
     "units": (CLEAN.replace("kind\n", "kind\ncm,-,[kg],\n"), "units"),
+    "no units": (CLEAN.replace("kind\n", "kind\n-,-,-,\n"), "units"),
     "groups above the names": ("size,size,weight,tree\n" + CLEAN, "title"),
     "footer": (CLEAN + "\nSource: a survey, 2021\nAll rights reserved\n", "2 line(s) of notes"),
     "padded footer": (GERMAN + "Measured in May;;;\n", "1 line(s) of notes"),
