@@ -13,7 +13,7 @@ LAST_ROWS = 4  # the most that may be summaries
 _COLUMNS = 16
 _STEP = 10_000
 # How seldom a row of data would match the sums as well as this one does.
-_SUSPECT, _CERTAIN = 1e-4, 1e-7
+_SUSPECT, _CERTAIN = 3e-4, 1e-6
 
 
 class Summary(NamedTuple):
@@ -77,7 +77,7 @@ def _chance_of_sums(grid: Grid, columns: list[int], count: int, row: np.ndarray)
         slack = 1e-3 * abs(sums) + 0.02 * sizes / count  # the cells may be rounded
         told = np.isfinite(row) & (filled > 1)
         near = told & (abs(row - sums) <= slack)
-        window = np.maximum(slack, 0.5 * whole)
+        window = np.maximum(np.fmax(abs(row - sums), slack / 20), 0.5 * whole)
         spread = np.maximum(np.sqrt(abs(squares / count - mean**2)), window)
         each = 0.8 * window / spread / (1 + ((sums - mean) / spread) ** 2)
     return min(1, float(each[near].prod()) * math.comb(int(told.sum()), int(near.sum())))

@@ -78,7 +78,8 @@ def _numbers_are_names(cells: Row, body: list[Row]) -> bool | None:
         low, high = np.fmin.reduce(below), np.fmax.reduce(below)
         beyond = np.maximum(low - first, first - high)
         far = (beyond > 3 * (high - low)) & (len(below) > 3)
-        series = _in_series(first[None])[0] and _in_series(below).mean() < 0.1
+        alike = _in_series(below).mean()
+        series = _in_series(first[None])[0] and alike < 0.1
     if trend.all():
         return False
     # Whole numbers above columns that never have one.
@@ -86,19 +87,17 @@ def _numbers_are_names(cells: Row, body: list[Row]) -> bool | None:
         cell.strip().isdecimal() and not any(row[n].strip().lstrip("-").isdecimal() for row in body)
         for n, cell in enumerate(cells)
     ]
-    unlike = (far | bare).mean() > 0.6
-    counting = [cell.strip() for cell in cells] == [str(number) for number in range(len(cells))]
-    outside = (beyond > 0).mean() > 0.6 and len(below) > 3
-    if len(cells) == 1:
-        return None if counting and unlike and len(below) > 3 else False
-    if (series or counting) and unlike:
+    count, many = len(cells), len(below) > 3
+    unlike, outside = (far | bare).mean() > 0.6, many and (beyond > 0).mean() > 0.6
+    counting = [cell.strip() for cell in cells] == [str(number) for number in range(count)]
+    if count == 1:
+        return None if counting and unlike and many else False
+    if ((series or counting) and unlike) or (counting and outside and count > 3):
         return None if trend.any() else True
-    if counting and (series or len(cells) > 3):
-        if len(cells) > 3 and outside and not trend.any():
-            return True
-        return None if len(cells) > 2 or outside else False
-    suspect = (series and (outside or len(cells) > 3)) or (unlike and len(below) > 3)
-    return None if suspect else False
+    if counting:
+        usual = alike > 0.5 or (count == 2 and (alike > 0.1 or np.isin(below, (0, 1)).all()))
+        return False if usual else None
+    return None if (series and (outside or count > 3)) or (unlike and many) else False
 
 
 def is_second_header(row: Row, kinds: list[str], body: list[Row]) -> bool:
