@@ -32,12 +32,7 @@ def warnings(engine: Engine) -> list[str]:
         )
     if engine.structure.unseeded:
         found.append(
-            "The model draws from tf.random, which --seed does not control, so results differ "
-            "from run to run. Draws from keras.random are repeatable."
-        )
-    if engine.structure.written:
-        found.append(
-            "The model assigns to its variables as it runs. They are put back after each "
-            "batch, but within a batch a row may see what an earlier row wrote."
+            "The model draws inside a tf.function or a saved graph of its own, which --seed does "
+            "not reach, so results differ from run to run."
         )
     return found + engine.objective.warnings

@@ -1,61 +1,126 @@
-"""Whether training, which takes rows in batches, sees what batches of one do not.
-
-These look at a few rows, so they can miss a case. They decide a warning, and no number.
-"""
+"""Whether a row alone stands for that row in a batch, which is how training takes it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
 
 from gradscope.engine.engine import Engine
 from gradscope.engine.graphs import Traced, rows_of
+from gradscope.engine.mixing import Together, fixed_size, varied
 from gradscope.engine.objectives import Loss
+from gradscope.engine.plan import Plan
 from gradscope.engine.request import Request
-from gradscope.errors import GradscopeError
+from gradscope.errors import Doubt, listing
 from gradscope.models.dialect import is_float, mask_of
-from gradscope.models.failures import explained
+from gradscope.models.failures import ModelFailed, OutOfMemory, explained
 from gradscope.models.forward import Feed, forward
-from gradscope.spec import Batch
 
 # Relative differences allowed, by the size in bytes of the model's coarsest floats: when only the
 # other rows change, and against a batch of one, which takes other kernels.
 _TOLERANCES = {2: (1e-3, 1e-1), 4: (1e-5, 1e-2), 8: (1e-10, 1e-6)}
+_MODEL_ROWS, _LEAST_JUDGED_ROWS, _LEAST_SHARE = 3, 4, 1e-3
 
 
 @dataclass(frozen=True)
 class Coupling:
-    warning: str
+    cause: str
     needs_batch: bool = False  # a row alone has no gradient to speak of
+    size: int | None = None  # the one number of rows that the model is written for
+
+    @property
+    def warning(self) -> str:
+        return f"{self.cause} {self.advice}" if self.needs_batch else self.cause
+
+    @property
+    def advice(self) -> str:
+        if self.size is None:
+            return "Use `aggregate --reduction batch`."
+        return (
+            f"Use `aggregate --reduction batch` on {self.size} rows, or take the batch's size from "
+            "the data, as in keras.ops.shape(x)[0]."
+        )
+
+    def refuse_rows(self) -> None:
+        """Before any result that is made of single rows' gradients."""
+        if self.needs_batch:
+            raise Doubt(f"{self.cause[0].lower()}{self.cause[1:]}\n{self.advice}")
 
 
-def coupling(engine: Engine, batch: Batch) -> Coupling | None:
-    if len(batch) < 2 or batch.lengths:
-        return None
+def coupling(engine: Engine, plan: Plan, feed: Feed) -> Coupling | None:
+    """`feed` holds some rows of the data: one shows most, and a few dozen show all."""
+    objective = engine.objective
+    uneven, feed = bool(feed.lengths), replace(feed, lengths=(), clip=None)
+    by_row = not isinstance(objective, Loss) or objective.is_by_row
     try:
-        return _in_model(engine, batch.take(slice(3))) or _in_loss(engine, engine.feed(batch))
-    except GradscopeError:  # a model may take no batch but one
+        found = None if by_row else _in_loss(Together(objective, plan, feed))
+        found = found or _in_model(engine, feed, uneven)
+        judged = isinstance(objective, Loss) and len(feed) >= _LEAST_JUDGED_ROWS and not uneven
+        if judged and (not found.needs_batch if found else not by_row):
+            return _in_gradients(engine, feed, mixes=found) or found
+        return found
+    except ModelFailed:
+        size = fixed_size(objective, plan, feed)  # or else it takes no batch but one
+        return None if size is None else _fixed(size, "spreads a single row over as many")
+    except OutOfMemory:  # so training took no such batch either
         return None
 
 
-def _in_model(engine: Engine, batch: Batch) -> Coupling | None:
+def _fixed(size: int, effect: str) -> Coupling:
+    return Coupling(
+        f"The model is written for batches of exactly {size} rows, and {effect}. So a row's "
+        "gradient would not be the one that it has in training.",
+        needs_batch=True,
+        size=size,
+    )
+
+
+def _needs_batch(evidence: str) -> Coupling:
+    return Coupling(
+        f"This loss needs a batch, as triplet and contrastive losses do: {evidence}. So a row has "
+        "no gradient of its own.",
+        needs_batch=True,
+    )
+
+
+def _in_loss(together: Together) -> Coupling | None:
+    if together.compares_rows():
+        return _needs_batch("it compares each row with others")
+    if size := together.summed_draws():
+        return _fixed(size, "counts that many random rows beside each single one")
+    return None
+
+
+def _in_model(engine: Engine, feed: Feed, uneven: bool) -> Coupling | None:
     structure = engine.structure
-    if not _repeatable(engine) or not any(map(is_float, structure.run.outputs)):
+    if not any(map(is_float, structure.run.outputs)):
         return None
-    feeds = [engine.feed(batch), engine.feed(batch.take(np.full(len(batch), -1)))]
 
     def outputs(feed: Feed) -> list[tf.Tensor]:
         with forward(engine.network, feed, structure.hooks) as run:
             return list(filter(is_float, run.outputs))
 
+    different = varied(feed, _MODEL_ROWS)
+    first = rows_of(different, 0, 1)
+    copies = replace(different, x=tuple(tf.repeat(x, _MODEL_ROWS, 0) for x in first.x))
     with explained("the model failed with the rows as one batch"), structure.guarded():
-        together, repeated = map(Traced(outputs, feeds[0], len(batch)), feeds)
-        alone = structure.traced(rows_of(Feed(feeds[1].index, feeds[1].x), 0, 1))
+        traced = Traced(outputs, feed, _MODEL_ROWS)
+        structure.protect(traced)
+        together, repeated = traced(different), traced(copies)
+        alone = structure.traced(Feed(first.index, first.x))
+    square = any(
+        a.shape[:2] == [_MODEL_ROWS] * 2 and c.shape[:2] == [1, 1]
+        for a, c in zip(together, alone, strict=True)
+    )
+    if square and isinstance(engine.objective, Loss):
+        return _needs_batch("an output holds a number for each pair of rows")
+    if uneven or structure.unseeded:
+        return None
     triples = [
-        (a[-1], b[-1], c[0])
+        (a[0], b[0], c[0])
         for a, b, c in zip(together, repeated, alone, strict=True)
-        if a.shape[:1] == [len(batch)] and a.shape == b.shape and a.shape[1:] == c.shape[1:]
+        if a.shape[:1] == [_MODEL_ROWS] and a.shape == b.shape and a.shape[1:] == c.shape[1:]
     ]
     tight, loose = _TOLERANCES[structure.precision]
     alone_too = "Each row was computed alone, as a batch of one."
@@ -64,7 +129,8 @@ def _in_model(engine: Engine, batch: Batch) -> Coupling | None:
             "A row's output depends on the other rows in its batch, so some layer mixes rows. "
             + alone_too
         )
-    if (gap := max((_gap(b, c) for _, b, c in triples), default=0)) > loose:
+    gap = max((_gap(b, c) for _, b, c in triples), default=0)
+    if gap > loose and not structure.seeded:
         return Coupling(
             f"A row's output is {gap:.0%} different among copies of itself. Either the model "
             f"depends on a batch's size, or it magnifies rounding that much. {alone_too}"
@@ -72,40 +138,48 @@ def _in_model(engine: Engine, batch: Batch) -> Coupling | None:
     return None
 
 
-def _in_loss(engine: Engine, feed: Feed) -> Coupling | None:
-    objective, outputs = engine.objective, engine.signature.outputs
-    if not isinstance(objective, Loss) or objective.is_by_row:
-        return None
+def _in_gradients(engine: Engine, feed: Feed, mixes: Coupling | None) -> Coupling | None:
+    """For what the graph does not show, such as a loss made of sums over the batch."""
+    structure = engine.structure
     weights = tuple(name for name, weight in engine.names.weights.items() if weight.trainable)
-    rows = _arrays(engine.run(Request(weights, frozenset(["sum"])), feed).sums)
     whole = _arrays(engine.as_one_batch(weights, feed, as_rows=True).gradients)
     sound = [name for name, g in whole.items() if np.isfinite(g).all() and g.any()]
     if not sound:
         return None
-    a, b = (np.concatenate([found.get(n, 0 * whole[n]) for n in sound]) for found in (rows, whole))
-    if not (np.isfinite(a).all() and a.any()):
-        return Coupling(
-            f"This loss needs a batch, as triplet and contrastive losses do: {len(feed)} rows have "
-            f"a gradient together, and alone theirs are {'not finite' if a.any() else 'zero'}. "
-            "So a per-example gradient means nothing here. Use `aggregate --reduction batch`.",
-            needs_batch=True,
+    results = engine.run(Request(weights, frozenset(["sum"])), feed)
+    rows = {name: 0 * whole[name] for name in sound} | _arrays(results.sums)
+    a, b = (np.concatenate([found[name] for name in sound]) for found in (rows, whole))
+    if not np.isfinite(results.loss).any():
+        return _needs_batch(f"{len(feed)} rows have a gradient together, and alone no finite loss")
+    random = structure.seeded or structure.unseeded
+    loose = _TOLERANCES[structure.precision][1]
+    # Rounding is all that some weights ever get, and other draws may silence a layer.
+    strong = [n for n in sound if np.linalg.norm(whole[n]) > loose * np.linalg.norm(b)]
+    if (silent := [n for n in strong if not rows[n].any()]) and not (random and a.any()):
+        return _needs_batch(
+            f"{len(feed)} rows together have a gradient at {listing(silent, 3)}, and alone none"
         )
-    # A mask makes rows count unequally, which is no dependence on each other.
-    masked = any(mask_of(output) is not None for output in engine.structure.run.outputs)
-    if masked or any(output.ignore_class is not None for output in outputs):
+    if not np.isfinite(a).all():
+        norms = engine.run(Request(weights, frozenset(["norms"])), feed).norms
+        if not np.isfinite(sum(norms.values())).any():
+            return _needs_batch(f"{len(feed)} rows have a finite gradient together, and none alone")
         return None
-    gap = _gap(a * (a @ b) / (a @ a), b)
-    if _repeatable(engine) and gap > _TOLERANCES[engine.structure.precision][1]:
+    # A mask makes rows count unequally, which is no dependence on each other.
+    masked = any(mask_of(output) is not None for output in structure.run.outputs)
+    ignores = any(output.ignore_class is not None for output in engine.signature.outputs)
+    if mixes or random or masked or ignores or not a.any():
+        return None
+    share = (a @ b) / (a @ a)  # of a row in the batch: 1 for a sum, and 1/N for a mean
+    gap = _gap(share * a, b)
+    if gap <= loose and share * len(feed) < _LEAST_SHARE:  # as where R² divides by no variance
+        return _needs_batch(f"alone, a row's gradient is {1 / share:.2g} times its part in a batch")
+    if gap > loose:
         return Coupling(
             f"Part of the loss depends on the batch: {len(feed)} rows together have a gradient "
-            f"that is {gap:.0%} away from any multiple of the sum of their own. Per-example "
-            "gradients leave that out. Training follows `aggregate --reduction batch`."
+            f"that is {gap:.0%} away from any multiple of the sum of their own. Each row's loss "
+            "is that of a batch of one. Training follows `aggregate --reduction batch`."
         )
     return None
-
-
-def _repeatable(engine: Engine) -> bool:
-    return not (engine.structure.seeded or engine.structure.unseeded or engine.structure.written)
 
 
 def _arrays(tensors: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:

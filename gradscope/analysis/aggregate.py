@@ -71,8 +71,11 @@ class Aggregate(Job):
         )
         form: Form = "moments" if stats else "sum"
         self.program = setup.program(
-            Request(self.weights, frozenset([form])), self.feed(setup.first())
+            Request(self.weights, frozenset([form])),
+            self.feed(setup.first()),
+            by_batch=reduction == "batch" and not stats,
         )
+        self.needs_batch = bool((found := setup.coupling(self.program)) and found.needs_batch)
 
     def feed(self, batch: Batch) -> Feed:
         return clipping(super().feed(batch), self.clip)
@@ -81,6 +84,8 @@ class Aggregate(Job):
         return super().nbytes() + self.weight_bytes() * (1 + self.stats)
 
     def step(self, batch: Batch) -> Step:
+        if self.needs_batch:
+            return Step({("examples", "index"): batch.index})
         step, results = self.run(batch)
         if results.clip is not None:
             step.totals["examples", "clipped"] = Sum(results.clip.sum())
@@ -106,7 +111,7 @@ class Aggregate(Job):
         gradients, methods = self._reduced(totals, penalty), self.program.methods
         for name, gradient in gradients.items():
             attributes: dict[str, Any] = {}
-            if (name,) not in totals:
+            if (name,) not in totals and not self.needs_batch:
                 attributes["note"] = "from the weight penalty alone"
             elif self.stats:
                 moments = totals[name,]
@@ -148,11 +153,10 @@ class Aggregate(Job):
         batch = self.setup.first(
             min(_COMPARED_ROWS, max(2, self.program.batch_size), self.most_rows)
         )
-        if len(batch) < 2 or batch.lengths or not isinstance(engine.objective, Loss):
+        if self.needs_batch:
+            writer.note("The loss needs a batch, so the examples have no losses of their own.")
             return
-        if (found := self.setup.coupling(self.program)) and found.needs_batch:
-            if self.reduction == "batch":
-                writer.note("The loss needs a batch, so the examples' own losses mean nothing.")
+        if len(batch) < 2 or batch.lengths or not isinstance(engine.objective, Loss):
             return
         mean = self.step_within_memory(batch).rows["examples", "loss"].mean(dtype=np.float64)
         together = np.asarray(

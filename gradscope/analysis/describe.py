@@ -90,5 +90,5 @@ def note_method(writer: Writer, setup: Setup, program: Program) -> None:
                 f"Formed in full for each row (vectorized), which is slower: {listing(names, 3)}. "
                 f"{'For each, ' + cause if len(names) > 1 else cause[0].upper() + cause[1:]}."
             )
-    if found := setup.coupling(program):
+    if (found := setup.coupling(program)) and not found.needs_batch:
         writer.warn(found.warning)

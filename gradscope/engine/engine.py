@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradscope.engine import whole
+from gradscope.engine import graphs, whole
 from gradscope.engine.graphs import Traced, map_tensors, outermost, rows_of
 from gradscope.engine.objectives import Loss, make_objective
 from gradscope.engine.plan import Plan, make_plan
@@ -53,7 +53,12 @@ class Engine:
             key = replace(request, forms=frozenset(), project=None), layout
             if key not in self._plans:
                 with explained("the gradient cannot be computed"):
-                    self._plans[key] = make_plan(self.objective, request, like, self.direction)
+                    plan = make_plan(self.objective, request, like, self.direction)
+                    self.structure.protect(plan.row)
+                self._plans[key] = plan
+                # The loss may draw where the model does not.
+                drawn = graphs.upstream([plan.row.outputs.loss])
+                self.structure.seeded |= plan.row.inputs.index.op in drawn
             self._programs[request, layout] = Program(self.objective, self._plans[key], request)
         return self._programs[request, layout]
 

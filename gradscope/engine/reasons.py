@@ -3,9 +3,11 @@
 import tensorflow as tf
 
 from gradscope.engine import graphs
+from gradscope.engine.writes import Writes
 from gradscope.models.dialect import is_float
 from gradscope.models.forward import Forward
 
+ASSIGNED = "cut by an assignment to a variable, such as a metric's,"
 _CUTS = {
     "StopGradient": "stop_gradient",
     "ArgMax": "argmax",
@@ -24,6 +26,8 @@ def why_none(
     if not any(source.consumers() or any(source is o for o in run.outputs) for source in sources):
         return "unused: the forward pass never reads it"
     between = graphs.downstream(sources) & graphs.upstream([value])
+    if not between and (op := _assignment_between(run, sources, value)):
+        return f"{ASSIGNED} {_where(run, op)}"
     if not between:
         return "unused: nothing that it feeds reaches the objective"
     own = {source.op for source in sources}
@@ -31,12 +35,31 @@ def why_none(
     # The last one that the gradient would reach: Keras's argmax begins with a comparison.
     for op in reversed(run.graph.get_operations()):
         if op in blocking and own & graphs.upstream(op.inputs, without=blocking):
-            layer = run.layer_of(op)
-            where = f"in {layer}" if layer else "in the model's own code or its loss"
-            return f"cut by {_CUTS.get(op.type, f'the operation {op.type}')} {where}"
+            return f"cut by {_CUTS.get(op.type, f'the operation {op.type}')} {_where(run, op)}"
     if tape and tf.gradients(value, sources)[0] is not None:
         return "cut by the train_step, whose tape does not record all the way from it to the loss"
     return "cut by an operation that TensorFlow cannot differentiate"
+
+
+def _assignment_between(
+    run: Forward, sources: list[tf.Tensor], value: tf.Tensor
+) -> tf.Operation | None:
+    """One that takes what the sources feed, and whose variable is then read for the value."""
+    fed, read = graphs.downstream(sources), graphs.upstream([value])
+    readers = _readers(run)
+    return next((w for op, ws in readers.items() if op in read for w in ws if w in fed), None)
+
+
+def _readers(run: Forward) -> dict[tf.Operation, list[tf.Operation]]:
+    """Kept with the graph, since many weights may ask."""
+    if not run.graph.get_collection(__name__):
+        run.graph.add_to_collection(__name__, Writes(run.graph).readers)
+    return dict(run.graph.get_collection(__name__)[0])
+
+
+def _where(run: Forward, op: tf.Operation) -> str:
+    layer = run.layer_of(op)
+    return f"in {layer}" if layer else "in the model's own code or its loss"
 
 
 def why_shape_varies(run: Forward, tensor: tf.Tensor) -> str | None:

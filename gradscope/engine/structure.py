@@ -12,8 +12,10 @@ import tensorflow as tf
 from gradscope import device
 from gradscope.engine import graphs, recurrent
 from gradscope.engine.endings import ending
-from gradscope.engine.graphs import Traced
+from gradscope.engine.graphs import Out, Traced
 from gradscope.engine.vectorize import rowwise
+from gradscope.engine.writes import Writes, run_on_copies
+from gradscope.errors import GradscopeError
 from gradscope.models import dialect, ports
 from gradscope.models.dialect import is_float
 from gradscope.models.failures import explained
@@ -35,12 +37,15 @@ _UNSEEDED_OPS = {
     "RngReadAndSkip",
     "TruncatedNormal",
 }
-_WRITING_OPS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "RngReadAndSkip"}
+_PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 
 class Structure:
     def __init__(self, network: Network) -> None:
         self.network = network
+        # Of the model, and of its loss once that has been traced.
+        self.op_types: set[str] = set()
+        self.written = False  # whether a result depends on an assignment, so rows go one by one
         # For every pass over one row. A step's own tape cannot follow our recurrent loops.
         loop = None if network.settings.of == "step" else recurrent.run
         self.hooks = Hooks(loop=loop, tokenise=_tokenise)
@@ -70,15 +75,17 @@ class Structure:
         self.output_names = (
             _label_names(network) if run.step else ports.output_names(network.model, run.nested)
         )
-        from_data = graphs.downstream(run.feed.x)
+        writes = self.protect(self.traced)
+        self.op_types |= writes.op_types
+        from_data = writes.downstream(run.feed.x)
         self.constant_terms = {n for n, t in enumerate(run.terms) if t.op not in from_data}
         self.hooks = replace(self.hooks, constant_terms=self.constant_terms)
         # A recurrent layer draws its dropout masks even in inference, where it does not use them.
         ends = [descent.loss for descent in run.step.descents] if run.step else run.outputs
         results = [value for value in [*ends, *run.terms] if isinstance(value, tf.Tensor)]
-        self.seeded = run.feed.index.op in graphs.upstream(results)
+        drawn = writes.downstream([run.feed.index])
+        self.seeded = any(result.op in drawn for result in results)
         self._stand_ins: dict[str, dict[str, tuple[str, int]]] = {}
-        self.op_types = {node.op for node in graphs.nodes(run.graph)}
         self.inputs = tuple(map(self._described, inputs, run.feed.x))
 
     def _trace(self, inputs: list[Input], shapes: list[tuple[int, ...]]) -> Forward:
@@ -145,21 +152,30 @@ class Structure:
     def unseeded(self) -> bool:
         return bool(self.op_types & _UNSEEDED_OPS)
 
-    @property
-    def written(self) -> list[tf.Variable]:
-        """Variables that the model's own code may assign to, behind Keras's back."""
-        return list(self.run.graph.variables) if self.op_types & _WRITING_OPS else []
+    def protect(self, traced: Traced[Feed, Out]) -> Writes:
+        """Every trace of the model must pass through here before it is run."""
+        writes, results = run_on_copies(traced), graphs.tensors_in(traced.outputs)
+        self.op_types |= writes.op_types & (_UNSEEDED_OPS | _PYTHON_OPS)
+        self.written |= writes.reach(results)
+        return writes
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """Around each run: use full precision, and put back what the model's own code assigns."""
-        before = [(variable, tf.raw_ops.DeepCopy(x=variable)) for variable in self.written]
+        """Around each run: use full precision, and watch Python code, which no graph shows."""
+        watched = self.network.names.weights.values() if self.op_types & _PYTHON_OPS else ()
+        before = {weight: weight.variable.numpy() for weight in watched if tf.executing_eagerly()}
         try:
             with device.full_precision():
                 yield
         finally:
-            for variable, value in before:
-                variable.assign(value)
+            changed = [w for w, old in before.items() if _bytes(w.variable.numpy()) != _bytes(old)]
+            for weight in changed:
+                weight.variable.assign(before[weight])
+        if changed:
+            raise GradscopeError(
+                f"the model assigns to {changed[0].name} inside a tf.py_function, so one row would "
+                "see what another wrote.\nAssign to it outside the py_function."
+            )
 
     @property
     def has_penalty(self) -> bool:
@@ -170,6 +186,10 @@ class Structure:
         """The size in bytes of the coarsest floats that a layer gives."""
         outputs = (t for calls in self.run.calls.values() for call in calls for t in call.outputs)
         return min([self.network.dtype.size, *(t.dtype.size for t in outputs if is_float(t))])
+
+
+def _bytes(value: np.ndarray) -> object:
+    return value.tobytes() if np.asarray(value).dtype != object else np.asarray(value).tolist()
 
 
 def _tokenise(call: Callable[[tf.Tensor], tf.Tensor], text: tf.Tensor) -> tf.Tensor:

@@ -40,7 +40,9 @@ def trace_penalty(
                 )
         return whole
 
-    return Traced(trace, like, rows=1)
+    traced = Traced(trace, like, rows=1)
+    objective.structure.protect(traced)
+    return traced
 
 
 def trace_batch(
@@ -64,7 +66,9 @@ def trace_batch(
             whole, gradients={n: whole.gradients[n] for n in weights if n in whole.gradients}
         )
 
-    return Traced(trace, like, rows=like.index.shape[0])
+    traced = Traced(trace, like, rows=like.index.shape[0])
+    objective.structure.protect(traced)
+    return traced
 
 
 def _differentiate(run: Forward, descent: Descent, whole: Whole) -> None:

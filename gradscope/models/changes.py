@@ -11,15 +11,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradscope.models import dialect
+from gradscope.models import dialect, private
 
 _PRIVATE = {"_trainable", "_compile_loss", "_dtype_policy", "_activity_regularizer"}
+_VARIABLES = ("_trainable_variables", "_non_trainable_variables", "_trainable_weights")
 # What `fit`, `evaluate` and `predict` keep on the model.
 _BOOKKEEPING = {"built", "history", "optimizer", "supports_jit", "steps_per_execution"}
 
 
 class Fingerprint:
     def __init__(self, layers: Sequence[keras.Layer]) -> None:
+        for name in (*_PRIVATE, *_VARIABLES):
+            private.known(name)
         self._layers = layers
         self._settings = list(self._read())
         self._attributes = self._everything()
@@ -58,7 +61,7 @@ class Fingerprint:
 
 
 def _own_variables(layer: keras.Layer) -> Iterator[object]:
-    for name in ("_trainable_variables", "_non_trainable_variables", "_trainable_weights"):
+    for name in _VARIABLES:
         for variable in vars(layer).get(name, ()):
             yield from (variable, variable.trainable)
 

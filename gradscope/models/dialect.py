@@ -5,6 +5,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
+from tensorflow.python.distribute.values import DistributedVariable
+
+from gradscope.models.private import known, optional
 
 if TYPE_CHECKING:
     import keras
@@ -33,7 +36,7 @@ def is_a(layer: "keras.Layer", *class_names: str) -> bool:
 def is_encoder(layer: "keras.Layer") -> bool:
     """Whether it turns categories into one-hot rows, counts or the like."""
     kinds = "CategoryEncoding Discretization HashedCrossing Hashing IntegerLookup StringLookup"
-    mode = getattr(layer, "output_mode", None) or getattr(layer, "_output_mode", "int")
+    mode = getattr(layer, "output_mode", None) or optional(layer, "_output_mode", "int")
     return mode != "int" and is_a(layer, "TextVectorization", *kinds.split())
 
 
@@ -44,7 +47,7 @@ def plain_type(layer: "keras.Layer") -> str | None:
         getattr(keras_of(layer).layers, name, None) is not type(layer)
         or "call" in vars(layer)
         or getattr(layer, "lora_enabled", False)
-        or getattr(layer, "quantization_mode", None)
+        or optional(layer, "quantization_mode")
     )
     return None if altered else name
 
@@ -53,8 +56,8 @@ def is_graph_model(layer: "keras.Layer") -> bool:
     """Whether this is a Functional or Sequential model, whose layers go by their own names."""
     return (
         isinstance(layer, keras_of(layer).Sequential)
-        or hasattr(layer, "_inputs_struct")
-        or bool(getattr(layer, "_is_graph_network", False))
+        or hasattr(layer, known("_inputs_struct"))
+        or bool(optional(layer, "_is_graph_network"))
     )
 
 
@@ -62,7 +65,7 @@ def children(layer: "keras.Layer") -> list[Any]:
     """The layers directly inside this one."""
     found = list(layer.layers) if is_graph_model(layer) else []
     found += layer._flatten_layers(include_self=False, recursive=False)
-    twin = getattr(layer, "_functional", None)  # a Sequential's private copy of itself
+    twin = optional(layer, "_functional")  # a Sequential's private copy of itself
     return [child for child in {id(c): c for c in found}.values() if child is not twin]
 
 
@@ -82,7 +85,8 @@ def has_regularizers(layers: "list[keras.Layer]") -> bool:
 
 def tf_variable(weight: "keras.Variable") -> tf.Variable:
     variable = weight if isinstance(weight, tf.Variable) else weight._value
-    return getattr(variable, "_primary", variable)  # one copy, under a distribution strategy
+    # One copy, under a distribution strategy.
+    return variable._primary if isinstance(variable, DistributedVariable) else variable
 
 
 def steps_per_execution(model: "keras.Model") -> int:
@@ -93,7 +97,7 @@ def steps_per_execution(model: "keras.Model") -> int:
 def batches_trained(optimizer: "keras.Optimizer") -> int:
     """With gradient accumulation, `iterations` counts only the updates."""
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    count = getattr(optimizer, "_iterations", None)
+    count = optional(optimizer, "_iterations")
     return int(getattr(optimizer, "iterations", 0) if count is None else count.numpy())
 
 
@@ -102,19 +106,19 @@ def is_float(value: object) -> bool:
 
 
 def mask_of(tensor: tf.Tensor) -> Any:
-    return getattr(tensor, "_keras_mask", None)
+    return optional(tensor, "_keras_mask")
 
 
 def logits_of(tensor: tf.Tensor) -> Any:
     """The tensor from which Keras takes cross-entropy, if this is a softmax or sigmoid output."""
     if bare_activation(tensor):
         return tensor.op.inputs[0]
-    return getattr(tensor, "_keras_logits", None)
+    return optional(tensor, "_keras_logits")
 
 
 def bare_activation(tensor: tf.Tensor) -> str | None:
     """Keras knows the result of tf.nn.softmax or tf.sigmoid only by its operation's type."""
-    if not tf.is_symbolic_tensor(tensor) or hasattr(tensor, "_keras_logits"):
+    if not tf.is_symbolic_tensor(tensor) or hasattr(tensor, known("_keras_logits")):
         return None
     return tensor.op.type if tensor.op.type in ("Softmax", "Sigmoid") else None
 

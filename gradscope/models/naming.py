@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from gradscope.models import dialect
+from gradscope.models import dialect, private
 
 if TYPE_CHECKING:
     import keras
@@ -96,8 +96,9 @@ class Names:
 
 def _attributes(layer: "keras.Layer") -> Iterator[tuple[int, str]]:
     """The attribute path of each object that the layer holds, public attributes first."""
+    lists = {*map(private.known, _BOOKKEEPING), *_CHECKPOINTING}
     for key, value in sorted(vars(layer).items(), key=lambda item: item[0].startswith("_")):
-        if key not in _BOOKKEEPING:
+        if key not in lists:
             yield from _contents(value, key.lstrip("_"), depth=4)
 
 
@@ -106,10 +107,12 @@ _BOOKKEEPING = {
     "_non_trainable_variables",
     "_non_trainable_weights",
     "_self_tracked_trackables",
-    "_self_unconditional_checkpoint_dependencies",
-    "_self_unconditional_dependency_names",
     "_trainable_variables",
     "_trainable_weights",
+}
+_CHECKPOINTING = {
+    "_self_unconditional_checkpoint_dependencies",
+    "_self_unconditional_dependency_names",
 }
 
 

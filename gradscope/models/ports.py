@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from gradscope.models import dialect
+from gradscope.models.private import optional
 from gradscope.spec import Input
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def declared_inputs(model: "keras.Model") -> tuple[Input, ...] | None:
 
 def built_inputs(model: "keras.Model") -> tuple[Input, ...] | None:
     """The one input shape that Keras noted when it built a subclassed model."""
-    shapes = list((getattr(model, "_build_shapes_dict", None) or {}).values())
+    shapes = list((optional(model, "_build_shapes_dict") or {}).values())
     if len(shapes) != 1 or not all(size is None or isinstance(size, int) for size in shapes[0]):
         return None
     return (Input("input", tuple(shapes[0][1:]), "float32"),)
@@ -88,8 +89,8 @@ def first_output_name(model: "keras.Model") -> str:
 
 def _input_structure(model: "keras.Model") -> Any:
     if dialect.is_keras2(model):
-        return getattr(model, "_nested_inputs", None)
-    return getattr(getattr(model, "_functional", None) or model, "_inputs_struct", None)
+        return optional(model, "_nested_inputs")
+    return optional(optional(model, "_functional") or model, "_inputs_struct")
 
 
 def _keys(model: "keras.Model", structure: Any) -> list[str]:

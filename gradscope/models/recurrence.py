@@ -70,6 +70,10 @@ def _plain_cell(layer: keras.Layer) -> Cell | None:
     kind = (dialect.plain_type(cell) or "").removesuffix("Cell")
     if kind not in _GATES:
         return None
+    # The cell is never called, so nothing may hang on its call.
+    patched = any(inspect.isroutine(getattr(type(cell), name, None)) for name in vars(cell))
+    if patched or cell.activity_regularizer is not None:
+        return None
     activations = cell.activation, getattr(cell, "recurrent_activation", cell.activation)
     functions = (*activations, getattr(layer, method))
     if not all(inspect.isroutine(f) and f.__module__.startswith(_LIBRARIES) for f in functions):

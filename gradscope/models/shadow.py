@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from gradscope.models import dialect
+from gradscope.models import dialect, private
 
 if TYPE_CHECKING:
     import keras
@@ -17,9 +17,11 @@ class Shadows(ExitStack):
     """Restores every attribute on exit, so the model ends as it began."""
 
     def set(self, owner: Any, **attributes: object) -> None:
+        """The owner must have each already."""
         # Straight into the instance's dict: Keras's __setattr__ would track the values.
         own = vars(owner)
         for name, value in attributes.items():
+            private.require(owner, name)
             if name in own:
                 self.callback(own.__setitem__, name, own[name])
             else:
@@ -34,7 +36,7 @@ class Shadows(ExitStack):
 
     def wrap_call(self, layer: "keras.Layer", wrapper: Callable[..., Any]) -> None:
         """Run `wrapper(call, *args, **kwargs)` in place of the layer's `call`."""
-        method = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
+        method = "quantized_call" if private.optional(layer, "quantization_mode") else "call"
         original = getattr(layer, method)
         inner = original if method in vars(layer) else as_in_fit(layer, original)
 

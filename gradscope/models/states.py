@@ -4,15 +4,18 @@ A zero is added to each state after each step, and the gradient is taken at thos
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import keras
 import tensorflow as tf
 
 from gradscope.models import dialect
-from gradscope.models.isolation import loop_counters
+from gradscope.models.draws import loop_counters
 from gradscope.models.shadow import Shadows
+
+Added = list[tuple[Callable[[object], None], object]]  # calls of `add_loss`
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,11 @@ def tap_states(shadows: Shadows, layer: keras.Layer, taps: list[Tap]) -> None:
         ) -> object:
             inner = tf.compat.v1.get_default_graph()
             start = len(inner.get_operations())
-            output, states = call(*args, **kwargs)
+            with _held_back(layer.cell) as added:
+                output, states = call(*args, **kwargs)
             made, counters = inner.get_operations()[start:], loop_counters(graph)
             if not counters and not layer.unroll:  # Keras's trial step, whose values it discards
-                return output, states
+                return through({}, added, output, states)
             step = counters[0] if counters else next(unrolled)
             step = steps - 1 - step if layer.go_backwards else step
             zeros_at = {}
@@ -61,11 +65,15 @@ def tap_states(shadows: Shadows, layer: keras.Layer, taps: list[Tap]) -> None:
                             tf.transpose(z, order) for z in vars(own[number]).values()
                         ]
                 zeros_at[id(state)] = state, *(tf.gather(part, step) for part in by_step[number])
-            tapped = _through_taps(made, zeros_at)
-            return tuple(
-                tree.map_structure(lambda t: tapped.get(id(t), t), part)
-                for part in (output, states)
-            )
+            return through(_through_taps(made, zeros_at), added, output, states)
+
+        def through(tapped: Mapping[int, tf.Tensor], added: Added, *results: object) -> object:
+            def renewed(part: object) -> object:
+                return tree.map_structure(lambda t: tapped.get(id(t), t), part)
+
+            for add_loss, terms in added:
+                add_loss(renewed(terms))
+            return tuple(map(renewed, results))
 
         with Shadows() as during:
             during.wrap_call(layer.cell, call_cell)
@@ -74,6 +82,16 @@ def tap_states(shadows: Shadows, layer: keras.Layer, taps: list[Tap]) -> None:
         return result
 
     shadows.wrap_call(layer, call_layer)
+
+
+@contextmanager
+def _held_back(cell: keras.Layer) -> Iterator[Added]:
+    """A loss that a step adds may be computed from its new states, which are not tapped yet."""
+    added: Added = []
+    with Shadows() as shadows:
+        for layer in cell._flatten_layers():
+            shadows.set(layer, add_loss=lambda x, add=layer.add_loss, **_: added.append((add, x)))
+        yield added
 
 
 def _through_taps(

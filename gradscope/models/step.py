@@ -1,6 +1,6 @@
 """Running a model's own `train_step` to see what it differentiates, with nothing updated."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import keras
@@ -65,9 +65,7 @@ class Taped:
             )
 
 
-def run_step(
-    model: keras.Model, names: Names, data: object, seed: Callable[[], tf.Tensor]
-) -> Taped:
+def run_step(model: keras.Model, names: Names, data: object, *_: object) -> Taped:
     taped, graph = Taped(names), tf.compat.v1.get_default_graph()
     start, gradient = tf.GradientTape.__init__, tf.GradientTape.gradient
 
@@ -97,11 +95,6 @@ def run_step(
     with Shadows() as during:
         during.set_on_class(tf.GradientTape, __init__=persistent, gradient=recorded)
         _without_updates(during, model, names, taped)
-        during.set(
-            tf.random,
-            normal=_seeded(tf.random.stateless_normal, seed),
-            uniform=_seeded(tf.random.stateless_uniform, seed),
-        )
         as_in_fit(model, model.train_step)(data)
     if not taped.descents:
         raise GradscopeError(
@@ -138,25 +131,17 @@ def _without_updates(
         kind = library.optimizers.SGD
         shadows.set(model, optimizer=kind.__new__(kind))  # its __init__ would create variables
 
-    held = [value for layer in names.everything for value in vars(layer).values()]
-    for metric in [*held, *model.metrics]:
-        if (
-            isinstance(metric, library.metrics.Metric)
-            or type(metric).__name__ == "MetricsContainer"
-        ):
+    # The step's own metrics run if they are built, since its loss may come from one.
+    held = [item for layer in names.everything for item in vars(layer).items()]
+    own = {id(value) for name, value in held if not name.startswith("_")}
+    for metric in [*(value for _, value in held), *model.metrics]:
+        is_metric = isinstance(metric, library.metrics.Metric)
+        if is_metric and not (id(metric) in own and metric.variables):
             shadows.set(metric, update_state=_nothing, result=dict)
+    if dialect.is_keras2(model) and model.compiled_metrics is not None:
+        shadows.set(model.compiled_metrics, update_state=_nothing)
     shadows.set(model, compute_metrics=_nothing, get_metrics_result=dict)
 
 
 def _nothing(*args: object, **kwargs: object) -> dict[str, tf.Tensor]:
     return {}
-
-
-def _seeded(
-    draw: Callable[..., tf.Tensor], seed: Callable[[], tf.Tensor]
-) -> Callable[..., tf.Tensor]:
-    def seeded(shape: object, *args: object, **kwargs: object) -> tf.Tensor:
-        kwargs.pop("seed", None)
-        return draw(shape, seed(), *args[:3], **kwargs)
-
-    return seeded

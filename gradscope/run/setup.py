@@ -32,7 +32,7 @@ from gradscope.store import Writer
 from gradscope.version import __version__
 
 _LONG_RUN_BYTES = 8 * 2**30  # of activations: some seconds of work, which repay compiling
-_MADE_UP_ROWS, _MEASURED_ROWS, _COUPLED_ROWS = 32, 256, 64
+_MADE_UP_ROWS, _MEASURED_ROWS, _FEW_ROWS, _COUPLED_ROWS = 32, 256, 8, 64
 
 
 class Setup:
@@ -121,12 +121,17 @@ class Setup:
                 source.preprocess(preprocessor)
             yield source.bind(replace(self.engine.signature, labels="unused"))
 
-    def program(self, request: Request, like: Feed | None = None) -> Program:
+    def program(
+        self, request: Request, like: Feed | None = None, *, by_batch: bool = False
+    ) -> Program:
+        """`by_batch`: the caller copes with a loss of which a single row has no share."""
         self._announce("Tracing")
         starts = range(1, len(self.data), _MEASURED_ROWS)
         batches = chain([self.first()], (self.data.read(n, n + _MEASURED_ROWS) for n in starts))
         request = self.engine.sized(request, map(self.engine.feed, batches))
         program = self.engine.program(request, like or self.engine.feed(self.first()))
+        if not by_batch and (found := self.coupling(program)):
+            found.refuse_rows()
         self._announce("Compiling")
         if len(self.data) * working_bytes(program.plan) > _LONG_RUN_BYTES:
             program.compile(
@@ -137,9 +142,9 @@ class Setup:
     def coupling(self, program: Program) -> Coupling | None:
         if not self._couplings:
             by_row = getattr(self.engine.objective, "is_by_row", True)
-            rows = max(8, min(_COUPLED_ROWS, program.batch_size))
-            batch = self.first(3) if by_row else self.data.spread(rows)
-            self._couplings.append(coupling(self.engine, batch))
+            rows = _FEW_ROWS if by_row else max(_FEW_ROWS, min(_COUPLED_ROWS, program.batch_size))
+            feed = self.engine.feed(self.first(rows) if by_row else self.data.spread(rows))
+            self._couplings.append(coupling(self.engine, program.plan, feed))
         return self._couplings[0]
 
     def begin_pass(self, title: str, rows: int) -> None:

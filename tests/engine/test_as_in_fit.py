@@ -83,21 +83,13 @@ def triplet(y, z):
 
 def test_a_loss_that_needs_a_batch_is_named_and_judged_by_batches():
     model = compiled(classifier(X, lambda L, x: x), triplet)
-    assert "needs a batch" in gradscope.intermediate(model, (X, Y)).warnings[0]
+    with pytest.raises(GradscopeError, match="needs a batch"):
+        gradscope.intermediate(model, (X, Y))
     findings = gradscope.doctor(model, (X, Y)).records["findings"]
     assert [(f["code"], f["severity"]) for f in findings] == [("batch-loss", "note")]
     advised = gradscope.aggregate(model, (X, Y), reduction="batch")
-    assert not advised.warnings
+    assert not advised.warnings and "examples/loss" not in advised
     oracle.assert_all_close(advised, moved_by_fit(model, X, Y))
-
-
-@pytest.mark.parametrize("share", [0, 1])
-def test_a_custom_loss_warns_only_if_a_part_needs_a_batch(share):
-    def loss(y, z):
-        return tf.reduce_sum(z**3, 1) + share * tf.reduce_sum(tf.math.reduce_variance(9 * z, 0))
-
-    warnings = gradscope.per_example(compiled(classifier(X, lambda L, x: x), loss), (X, Y)).warnings
-    assert ["depends on the batch" in text for text in warnings] == [True] * share
 
 
 @pytest.mark.parametrize(("size", "copies"), [(1e-9, 1), (3e5, 1), (1e-4, 30_000)])

@@ -61,3 +61,33 @@ def test_draws_differ_from_step_to_step_inside_a_loop():
     result = gradscope.intermediate(model, (X, Y), layer="rnn", activations=True, training=True)
     masks = np.reshape(result["activation/rnn"], (-1, 30)) != 0
     assert len(np.unique(masks, axis=0)) == 20
+
+
+@pytest.mark.parametrize(
+    ("library", "make"),
+    [
+        (keras, lambda L: L.RNN(L.GRUCell(3), unroll=True)),
+        (keras, lambda L: L.LSTM(3, unroll=True)),
+        (tf_keras, lambda L: L.SimpleRNN(3, unroll=True)),
+        (tf_keras, lambda L: L.LSTM(3)),  # whose kernel never calls the cell
+    ],
+)
+def test_a_cells_activity_counts_as_in_keras(library, make):
+    layer = make(library.layers)
+    layer.cell.activity_regularizer = library.regularizers.L2(0.5)
+    model = classifier(X, lambda L, x: layer(x), library)
+    oracle.assert_all_close(gradscope.per_example(model, (X, Y)), oracle.per_example(model, X, Y))
+
+
+def test_a_loss_that_a_cell_adds_reaches_its_states():
+    class Cell(layers.Layer):
+        state_size = 5
+
+        def call(self, x, states):
+            h = x + 0 * states[0]
+            self.add_loss(keras.ops.sum(h**2))
+            return h, [h]
+
+    model = classifier(X, lambda L, x: L.RNN(Cell(), unroll=True, name="rnn")(x))
+    result = gradscope.intermediate(model, (X, Y), layer="rnn.cell")
+    oracle.assert_close(result["rnn.cell"][:, :-1], 2 * X[:, :-1])

@@ -8,6 +8,7 @@ import tf_keras
 from keras import layers
 
 import gradscope
+from gradscope.models import private
 from tests import oracle
 from tests.building import chain, classes, classifier, floats
 
@@ -95,20 +96,53 @@ def test_a_stateful_rnn_starts_afresh_for_each_row(library):
     np.testing.assert_array_equal([state.numpy() for state in model.layers[1].states], before)
 
 
-def test_a_variable_that_the_model_assigns_is_put_back():
-    class Counting(tf_keras.layers.Layer):
-        def build(self, shape):
-            self.calls = self.add_weight("calls", (), initializer="zeros", trainable=False)
+def test_draws_from_tensorflow_follow_the_row_and_the_seed():
+    generator = tf.random.Generator.from_seed(0)
+    draws = [
+        lambda: tf.random.normal([4]),
+        lambda: tf.random.truncated_normal([4]),
+        lambda: tf.nn.dropout(tf.ones(40), 0.5),
+        lambda: tf.random.uniform([4], 0, 999, tf.int32),
+        lambda: tf.random.categorical(tf.zeros((1, 999)), 4)[0],
+        lambda: tf.random.shuffle(tf.range(20)),
+        lambda: tf.random.gamma([4], 2.0),
+        lambda: tf.random.poisson([4], 999.0),
+        lambda: generator.normal([4]),
+    ]
 
+    class Drawing(layers.Layer):
         def call(self, x):
-            self.calls.assign_add(1.0)
-            return x
+            sums = [
+                tf.cast(v := draw(), "float32") * tf.sqrt(tf.range(1.0, v.shape[0] + 1))
+                for draw in draws
+            ]
+            return 0 * x[:, :1] + tf.stack([tf.reduce_sum(part) for part in sums])
 
-    counting = Counting()
-    model = classifier(X, lambda _, x: counting(x), tf_keras)
-    before = counting.calls.numpy()
-    assert "assigns" in gradscope.aggregate(model, (X, Y)).warnings[0]
-    assert counting.calls.numpy() == before
+    model = classifier(X, lambda L, x: Drawing(name="drawn")(x))
+    state = generator.state.numpy()
+
+    def run(**options):
+        result = gradscope.intermediate(model, (X, Y), layer="drawn", activations=True, **options)
+        assert not result.warnings
+        return np.asarray(result["activation/drawn"])
+
+    drawn = run()
+    assert all(len(set(column)) == len(X) for column in drawn.T)
+    oracle.assert_close(run(batch_size=2, slice="1:"), drawn[1:])
+    np.testing.assert_array_equal(generator.state.numpy(), state)
+
+
+def test_a_private_name_that_keras_drops_stops_the_run(monkeypatch):
+    model = classifier(X, lambda L, x: x)
+    with monkeypatch.context() as patch:
+        patch.delattr(layers.Layer, "_get_regularization_losses")
+        with pytest.raises(gradscope.GradscopeError, match="no `_get_regularization_losses`"):
+            gradscope.aggregate(model, (X, Y))
+    for name in private._HOMES:
+        assert private.known(name) == name
+    monkeypatch.setitem(private._HOMES, "_keras_mask", ("utils.io_utils", None))
+    with pytest.raises(gradscope.GradscopeError, match="no `_keras_mask`"):
+        gradscope.aggregate(model, (X, Y))
 
 
 def test_a_scope_traces_once_and_reads_the_current_weights():

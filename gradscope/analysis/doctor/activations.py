@@ -44,12 +44,14 @@ class Activations:
         self.ends: list[int] = []  # positions of the sites that no other follows
         with explained("the gradient cannot be computed"):
             row = Traced(self._trace, like, rows=1)
-        self._mapped = Mapped(row, self._objective.structure, lambda results: results)
+            self._objective.structure.protect(row)
+        structure = self._objective.structure
+        self._mapped = Mapped(row, structure, lambda results: results) if row.outputs else None
 
     def __call__(self, feed: Feed) -> tuple[np.ndarray, Totals]:
         """The gradient's norm at each site, (rows, sites), and the totals of gates and outputs."""
         with explained("the model failed on this data"), self._objective.structure.guarded():
-            results = graphs.map_tensors(np.asarray, self._mapped(feed))
+            results = graphs.map_tensors(np.asarray, self._mapped(feed)) if self._mapped else {}
         norms = results.pop(("norms",), np.zeros((len(feed), 0)))
         totals: Totals = {}
         for (kind, _, *key), value in results.items():

@@ -13,7 +13,9 @@ BATCH_ROWS, MOST_BATCHES = 32, 64
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     engine, data, names = evidence.engine, evidence.setup.data, evidence.weights
-    size = min(BATCH_ROWS, len(data))
+    coupled = evidence.setup.coupling(evidence.program)
+    assert coupled
+    size = coupled.size or min(BATCH_ROWS, len(data))
     batches = [range(n, n + size) for n in range(0, len(data) - size + 1, size)][:MOST_BATCHES]
     peaks = np.zeros((len(batches), len(names)))
     for found, batch in zip(peaks, batches, strict=True):
@@ -27,10 +29,12 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         "batch-loss",
         "note",
         ["the loss"],
-        f"The loss needs a batch, so it was judged on {judged}. Single rows, and the gradient's "
-        "size from layer to layer, were not judged.",
-        "For its gradient, use `aggregate --reduction batch`.",
+        f"{coupled.cause} It was judged on {judged}. Single rows, and the gradient's size from "
+        "layer to layer, were not judged.",
+        coupled.advice,
     )
+    if not batches:
+        return
     bad = ~np.isfinite(peaks).all(axis=1)
     if bad.any():
         rows = [row for number in np.flatnonzero(bad) for row in data.index[batches[number]]]

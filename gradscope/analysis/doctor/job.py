@@ -55,7 +55,8 @@ class Doctor(Job):
         # A model that is wholly frozen is a finding here, where other commands refuse it.
         self.all_frozen = not frozen and not any(w.trainable for w in engine.names.weights.values())
         chosen, self.left_out = choose_weights(engine.names, None, frozen or self.all_frozen)
-        self.program = setup.program(Request(chosen, frozenset(["norms"])))
+        self.program = setup.program(Request(chosen, frozenset(["norms"])), by_batch=True)
+        self.needs_batch = bool((found := setup.coupling(self.program)) and found.needs_batch)
         self.weights = measured_weights(self.program)
         self.activations = Activations(self.program, engine.feed(setup.first()))
         self._drop_repeated_warnings()
@@ -79,6 +80,8 @@ class Doctor(Job):
             ("highest",): Highest.of(norms[finite], batch.index[finite]),
         }
         step.totals |= self._odd_rows(batch, step.rows["examples", "loss"], norms)
+        if self.needs_batch:
+            step.rows = {("examples", "index"): batch.index}
         return step
 
     def _odd_rows(self, batch: Batch, loss: np.ndarray, norms: np.ndarray) -> Totals:
@@ -109,8 +112,7 @@ class Doctor(Job):
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         evidence = Evidence(self.setup, self.program, self.activations, totals)
-        coupled = self.setup.coupling(self.program)
-        checks = _BATCH_CHECKS if coupled and coupled.needs_batch else _CHECKS
+        checks = _BATCH_CHECKS if self.needs_batch else _CHECKS
         findings = [finding for check in checks for finding in check(evidence)]
         if checks is _CHECKS:
             findings = verdicts.verdicts(evidence, findings, writer.note) + findings
@@ -120,7 +122,7 @@ class Doctor(Job):
         writer.record("findings", [finding.record(self.setup.data) for finding in findings])
         named = (row for finding in findings for row in finding.rows.rows[:_SAMPLES_EACH])
         keep_samples(writer, self.setup, map(evidence.position, named))
-        for name, method in self.program.methods.items():
+        for name, method in () if self.needs_batch else self.program.methods.items():
             writer.describe(
                 ("norms", name),
                 method=method,

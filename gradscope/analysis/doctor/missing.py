@@ -5,20 +5,37 @@ from collections.abc import Iterator
 
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity, counted
+from gradscope.engine.reasons import ASSIGNED
+from gradscope.engine.writes import Writes
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    yield from _frozen(evidence)
+    assigned = _assigned(evidence)
+    yield from _frozen(evidence, assigned)
+    if assigned:
+        yield Finding(
+            "no-gradient",
+            "note",
+            evidence.layers(assigned),
+            f"The model sets {counted(len(assigned), 'weight')} by assignment and not by a "
+            "gradient, as for a moving average.",
+            "Nothing, if that is meant.",
+        )
     known = evidence.engine.names.weights
     groups = defaultdict(list)
     for name, reason in evidence.program.plan.remarks.no_gradient.items():
-        if known[name].trainable:
+        if known[name].trainable and name not in assigned:
             groups[reason].append(name)
     for reason, weights in groups.items():
         severity: Severity = "error"
         if reason.startswith("unused"):
             severity = "warning" if evidence.weights else "error"
             advice = "Connect the layer to an output that has a loss, or remove it."
+        elif reason.startswith(ASSIGNED):
+            advice = (
+                "`fit` gets no gradient either. If the loss calls a keras.metrics object, use the "
+                "one from keras.losses. Otherwise use the value itself, not the variable's."
+            )
         elif "stop_gradient" in reason:
             advice = (
                 "Remove the stop_gradient. If it is meant, set trainable=False on these layers."
@@ -38,8 +55,25 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-def _frozen(evidence: Evidence) -> Iterator[Finding]:
-    weights = evidence.engine.names.weights.values()
+def _assigned(evidence: Evidence) -> list[str]:
+    """Weights that have no gradient, and that the model or its step assigns to."""
+    plan, weights = evidence.program.plan, evidence.engine.names.weights
+    writes = Writes(plan.row.graph)
+    if not (writes and evidence.weights):  # with nothing to follow, the cause lies elsewhere
+        return []
+    handles = {id(outer): inner for outer, inner in plan.row.graph.captures}
+    return [
+        name
+        for name, weight in weights.items()
+        if name not in evidence.weights
+        and weight.variable.dtype.is_floating
+        and not weight.is_state
+        and writes.to(handles.get(id(weight.variable.handle)))
+    ]
+
+
+def _frozen(evidence: Evidence, assigned: list[str]) -> Iterator[Finding]:
+    weights = [w for w in evidence.engine.names.weights.values() if w.name not in assigned]
     frozen = [
         w for w in weights if w.variable.dtype.is_floating and not (w.trainable or w.is_state)
     ]

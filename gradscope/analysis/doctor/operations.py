@@ -29,6 +29,7 @@ class OperationTrace:
         self.signature = program.objective.signature()
         with explained("the gradient cannot be computed"):
             self._traced = Traced(self._trace, like, rows=1)
+            self._objective.structure.protect(self._traced)
 
     def __call__(self, feed: Feed) -> "Case":
         with explained("the model failed on this data"), self._objective.structure.guarded():

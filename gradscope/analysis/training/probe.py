@@ -46,9 +46,13 @@ class Probe(Aggregate):
                 batch = data.read(start, start + self.batch_size)
                 step = self.step_within_memory(batch)
                 totals = merged(totals, step.totals)
-                loss += step.rows["examples", "loss"].sum(dtype=np.float64)
+                loss += np.sum(step.rows.get(("examples", "loss"), 0), dtype=np.float64)
                 if progress:
                     progress.advance(len(batch))
+            if self.needs_batch:
+                feed = self.engine.feed(self.setup.first(len(data)))
+                whole = self.engine.as_one_batch((), feed, penalty=False)
+                loss = len(data) * np.asarray(whole.loss).item()
             reduced = self._reduced(totals, self.engine.penalty(self.weights, self._trial))
             gradients = {name: np.asarray(value, self.dtype) for name, value in reduced.items()}
         values = {name: np.array(value) for name, value in self._values(None).items()}
