@@ -65,6 +65,10 @@ def beside(term):
     return model, (X, Y)
 
 
+def keras_mean(losses):
+    return keras.losses.MeanSquaredError()(0 * losses, losses)
+
+
 def masked_mean(z):
     mask = ops.cast(z > 0.3, z.dtype)
     return ops.sum(z * (mask / ops.mean(mask)), 1)
@@ -74,6 +78,7 @@ REFUSED = {
     "augmented": lambda: step(lambda m, x: contrast(m.view(x), m.view(x)) + m.error(x)),
     "next row": lambda: beside(next_is_negative),
     "in a function": lambda: beside(tf.function(next_is_negative)),
+    "neighbours": lambda: beside(lambda z: tf.reduce_sum((z[1:] - z[:-1]) ** 2)),
     "variance": lambda: beside(lambda z: ops.sum(ops.var(z, 0))),
     "fixed noise": lambda: step(lambda m, x: m.error(x, ROWS)),
     "fixed weights": lambda: beside(lambda z: z[:, 0] * tf.ones(ROWS)),
@@ -81,9 +86,7 @@ REFUSED = {
 }
 ORDINARY = {
     "noise": lambda: step(lambda m, x: m.error(x)),
-    "mean of fakes": lambda: step(
-        lambda m, x: m.adversarial(x, lambda t: keras.losses.MeanSquaredError()(0 * t, t))
-    ),
+    "mean of fakes": lambda: step(lambda m, x: m.adversarial(x, keras_mean)),
     "dice": lambda: beside(lambda z: ops.sum(z[:, 0] * z[:, 1]) / ops.sum(z)),
     "masked mean": lambda: beside(masked_mean),
     "diagonal": lambda: beside(lambda z: tf.linalg.diag_part(z @ tf.transpose(z))),
@@ -92,7 +95,7 @@ ORDINARY = {
 
 @pytest.mark.parametrize("case", REFUSED)
 def test_rows_are_refused_where_only_a_batch_has_a_gradient(case):
-    with pytest.raises(gradscope.GradscopeError, match="reduction.*batch") as refusal:
+    with pytest.raises(gradscope.GradscopeError, match=r"reduction.*batch") as refusal:
         gradscope.per_example(*REFUSED[case](), training=True)
     assert (f"exactly {ROWS} rows" in str(refusal.value)) == case.startswith(("fixed", "summed"))
 

@@ -35,13 +35,15 @@ class Together:
         sizes = {n for op in plan.run.graph.get_operations() for t in op.outputs for n in _sizes(t)}
         primes = (n for n in count(3) if all(n % k for k in range(2, n)))
         self.rows = next(n for n in primes if all(size % n for size in sizes if size))
+        self._empty_alone = _empty(graphs.upstream([plan.row.outputs.loss]))
         with explained("the model failed with the rows as one batch"):
             self._traced = _opened(lambda: Traced(self._trace, feed, self.rows))
             objective.structure.protect(self._traced)
 
     def compares_rows(self) -> bool:
         """Whether the loss sets a row against others. A mean, or Dice, only pools them."""
-        if self._pairs:
+        # A slice such as z[1::2] is empty for one row.
+        if self._pairs or (self._empty_alone and not _empty(self._live)):
             return True
         mixed = self._mixed()
         # What follows a layer that mixes rows shows nothing about the loss.
@@ -241,6 +243,10 @@ def _linear_end(ops: list[tf.Operation], smooth: set[tf.Operation]) -> set[tf.Op
         if (scales or op.type in _LINEAR) and found.issuperset(users):
             found.add(op)
     return found
+
+
+def _empty(ops: Iterable[tf.Operation]) -> bool:
+    return any(is_float(t) and 0 in _sizes(t) for op in ops for t in op.outputs)
 
 
 def _is_divided(total: tf.Tensor) -> bool:

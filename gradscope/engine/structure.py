@@ -20,6 +20,7 @@ from gradscope.models import dialect, ports
 from gradscope.models.dialect import is_float
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, Forward, Hooks, forward
+from gradscope.models.losses import overrides
 from gradscope.models.network import Network
 from gradscope.spec import Input
 
@@ -45,6 +46,7 @@ class Structure:
         self.network = network
         # Of the model, and of its loss once that has been traced.
         self.op_types: set[str] = set()
+        self._assignable: dict[int, tf.Variable] = {}
         self.written = False  # whether a result depends on an assignment, so rows go one by one
         # For every pass over one row. A step's own tape cannot follow our recurrent loops.
         loop = None if network.settings.of == "step" else recurrent.run
@@ -72,6 +74,13 @@ class Structure:
 
         run = self.run
         network.names.called = list(run.calls)
+        lost = [term for term in run.terms if term.graph is not run.graph]
+        if lost and network.settings.of == "loss" and not overrides(network.model, "compute_loss"):
+            raise GradscopeError(
+                "a layer has an activity regulariser, or calls add_loss, inside a loop, a branch or "
+                "a tf.function. That term cannot leave it, here or in `fit` without run_eagerly.\n"
+                "For a recurrent cell, give its layer unroll=True."
+            )
         self.output_names = (
             _label_names(network) if run.step else ports.output_names(network.model, run.nested)
         )
@@ -157,7 +166,18 @@ class Structure:
         writes, results = run_on_copies(traced), graphs.tensors_in(traced.outputs)
         self.op_types |= writes.op_types & (_UNSEEDED_OPS | _PYTHON_OPS)
         self.written |= writes.reach(results)
+        self._assignable |= {id(v): v for v in traced.graph.variables} if writes else {}
         return writes
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Around real steps on a copy of the model, which shares the variables of global code."""
+        before = [(variable, variable.numpy()) for variable in self._assignable.values()]
+        try:
+            yield
+        finally:
+            for variable, value in before:
+                variable.assign(value)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

@@ -79,6 +79,15 @@ def test_a_cells_activity_counts_as_in_keras(library, make):
     oracle.assert_all_close(gradscope.per_example(model, (X, Y)), oracle.per_example(model, X, Y))
 
 
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_a_term_that_cannot_leave_its_loop_is_refused(library):
+    layer = library.layers.RNN(library.layers.LSTMCell(3))
+    model = classifier(X, lambda L, x: layer(x), library)
+    layer.cell.activity_regularizer = library.regularizers.L2(0.5)
+    with pytest.raises(gradscope.GradscopeError, match="unroll=True"):
+        gradscope.per_example(model, (X, Y))
+
+
 def test_a_loss_that_a_cell_adds_reaches_its_states():
     class Cell(layers.Layer):
         state_size = 5

@@ -93,11 +93,12 @@ def test_no_command_writes_for_the_loss():
         return tf.reduce_sum((z - tf.gather(centres, y)) ** 2, 1)
 
     model = classifier(X, lambda L, x: x)
-    model.compile(loss=loss)
+    model.compile("sgd", loss)
     want = each_from_the_start(model, centres)
     oracle.assert_all_close(tf.function(gradscope.Scope(model).per_example)(X, Y), want)
     gradscope.aggregate(model, (X, Y), reduction="batch")
     gradscope.doctor(model, (X, Y))
+    gradscope.track(model, (X, Y), steps=1)
     assert not centres.numpy().any()
 
 

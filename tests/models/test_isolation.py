@@ -112,11 +112,9 @@ def test_draws_from_tensorflow_follow_the_row_and_the_seed():
 
     class Drawing(layers.Layer):
         def call(self, x):
-            sums = [
-                tf.cast(v := draw(), "float32") * tf.sqrt(tf.range(1.0, v.shape[0] + 1))
-                for draw in draws
-            ]
-            return 0 * x[:, :1] + tf.stack([tf.reduce_sum(part) for part in sums])
+            drawn = [tf.cast(draw(), "float32") for draw in draws]
+            sums = [tf.reduce_sum(v * tf.sqrt(tf.range(1.0, v.shape[0] + 1))) for v in drawn]
+            return 0 * x[:, :1] + tf.stack(sums)
 
     model = classifier(X, lambda L, x: Drawing(name="drawn")(x))
     state = generator.state.numpy()

@@ -113,9 +113,10 @@ def _at_steps(
         own_learning_rate(optimizer).assign(rate)
     probe = Probe(setup, weights, reduction)
     yield probe
-    for _ in range(steps):
-        step()
-        yield probe
+    with setup.engine.structure.undone():
+        for _ in range(steps):
+            step()
+            yield probe
 
 
 def _at_checkpoints(
