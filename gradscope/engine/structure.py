@@ -46,7 +46,7 @@ class Structure:
         self.network = network
         # Of the model, and of its loss once that has been traced.
         self.op_types: set[str] = set()
-        self._assignable: dict[int, tf.Variable] = {}
+        self._assigned: dict[int, tf.Variable] = {}
         self.written = False  # whether a result depends on an assignment, so rows go one by one
         # For every pass over one row. A step's own tape cannot follow our recurrent loops.
         loop = None if network.settings.of == "step" else recurrent.run
@@ -77,9 +77,9 @@ class Structure:
         lost = [term for term in run.terms if term.graph is not run.graph]
         if lost and network.settings.of == "loss" and not overrides(network.model, "compute_loss"):
             raise GradscopeError(
-                "a layer has an activity regulariser, or calls add_loss, inside a loop, a branch or "
-                "a tf.function. That term cannot leave it, here or in `fit` without run_eagerly.\n"
-                "For a recurrent cell, give its layer unroll=True."
+                "a layer has an activity regulariser, or calls add_loss, inside a loop, a branch "
+                "or a tf.function. That term cannot leave it, here or in `fit` without "
+                "run_eagerly.\nFor a recurrent cell, give its layer unroll=True."
             )
         self.output_names = (
             _label_names(network) if run.step else ports.output_names(network.model, run.nested)
@@ -162,39 +162,40 @@ class Structure:
         return bool(self.op_types & _UNSEEDED_OPS)
 
     def protect(self, traced: Traced[Feed, Out]) -> Writes:
-        """Every trace of the model must pass through here before it is run."""
+        """Have a trace of the model assign only to copies, and note what it does."""
         writes, results = run_on_copies(traced), graphs.tensors_in(traced.outputs)
         self.op_types |= writes.op_types & (_UNSEEDED_OPS | _PYTHON_OPS)
         self.written |= writes.reach(results)
-        self._assignable |= {id(v): v for v in traced.graph.variables} if writes else {}
+        self._assigned |= {id(v): v for v in traced.graph.variables if writes.assigns(v)}
         return writes
 
     @contextmanager
-    def undone(self) -> Iterator[None]:
-        """Around real steps on a copy of the model, which shares the variables of global code."""
-        before = [(variable, variable.numpy()) for variable in self._assignable.values()]
+    def undone(self) -> Iterator[list[tf.Variable]]:
+        """Put back, and list, the variables that change although the model is not to."""
+        python, training = self.op_types & _PYTHON_OPS, self.network.settings.training
+        weights = self.network.names.weights.values() if python or training else ()
+        watched = self._assigned | {
+            id(w.variable): w.variable for w in weights if python or w.is_state
+        }
+        before = [(v, np.array(v.numpy())) for v in watched.values() if tf.executing_eagerly()]
+        changed: list[tf.Variable] = []
         try:
-            yield
+            yield changed
         finally:
             for variable, value in before:
-                variable.assign(value)
+                if not np.array_equal(variable.numpy(), value, equal_nan=value.dtype.kind == "f"):
+                    changed.append(variable)
+                    variable.assign(value)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """Around each run: use full precision, and watch Python code, which no graph shows."""
-        watched = self.network.names.weights.values() if self.op_types & _PYTHON_OPS else ()
-        before = {weight: weight.variable.numpy() for weight in watched if tf.executing_eagerly()}
-        try:
-            with device.full_precision():
-                yield
-        finally:
-            changed = [w for w, old in before.items() if _bytes(w.variable.numpy()) != _bytes(old)]
-            for weight in changed:
-                weight.variable.assign(before[weight])
-        if changed:
+        """Around each run: use full precision, and undo what `protect` has not prevented."""
+        with self.undone() as changed, device.full_precision():
+            yield
+        if changed and self.op_types & _PYTHON_OPS:
             raise GradscopeError(
-                f"the model assigns to {changed[0].name} inside a tf.py_function, so one row would "
-                "see what another wrote.\nAssign to it outside the py_function."
+                "the model assigns to a weight inside a tf.py_function, so one row would see what "
+                "another wrote.\nAssign to it outside the py_function."
             )
 
     @property
@@ -206,10 +207,6 @@ class Structure:
         """The size in bytes of the coarsest floats that a layer gives."""
         outputs = (t for calls in self.run.calls.values() for call in calls for t in call.outputs)
         return min([self.network.dtype.size, *(t.dtype.size for t in outputs if is_float(t))])
-
-
-def _bytes(value: np.ndarray) -> object:
-    return value.tobytes() if np.asarray(value).dtype != object else np.asarray(value).tolist()
 
 
 def _tokenise(call: Callable[[tf.Tensor], tf.Tensor], text: tf.Tensor) -> tf.Tensor:

@@ -35,6 +35,7 @@ class Writes:
         nested = any(map(_writes, inside))
         # For each operation that may read what was written, those that wrote it.
         self.readers: dict[tf.Operation, list[tf.Operation]] = {}
+        self._inner = {id(outer): inner for outer, inner in graph.captures}
         self._writers: dict[int, list[tf.Operation]] = {}
         for op in operations if any(map(_writes, self.op_types)) else ():
             # Which variable a branch, a loop or a function assigns to is not followed.
@@ -42,14 +43,14 @@ class Writes:
             for handle in (_source(x) for x in op.inputs if x.dtype == tf.resource):
                 if hides or _writes(op.type):
                     self._writers.setdefault(id(handle), []).append(op)
-                if writers := self.to(handle):
+                if writers := self._writers.get(id(handle)):
                     self.readers.setdefault(op, []).extend(writers)
 
     def __bool__(self) -> bool:
         return any(map(_writes, self.op_types))
 
-    def to(self, handle: tf.Tensor) -> list[tf.Operation]:
-        return self._writers.get(id(handle), [])
+    def assigns(self, variable: tf.Variable) -> bool:
+        return bool(self._writers) and id(self._inner.get(id(variable.handle))) in self._writers
 
     def reach(self, tensors: Iterable[tf.Tensor]) -> bool:
         """Whether these tensors may depend on an assignment. Most, as to a metric, are not read."""

@@ -61,14 +61,13 @@ def _assigned(evidence: Evidence) -> list[str]:
     writes = Writes(plan.row.graph)
     if not (writes and evidence.weights):  # with nothing to follow, the cause lies elsewhere
         return []
-    handles = {id(outer): inner for outer, inner in plan.row.graph.captures}
     return [
         name
         for name, weight in weights.items()
         if name not in evidence.weights
         and weight.variable.dtype.is_floating
         and not weight.is_state
-        and writes.to(handles.get(id(weight.variable.handle)))
+        and writes.assigns(weight.variable)
     ]
 
 

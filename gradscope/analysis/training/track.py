@@ -113,7 +113,7 @@ def _at_steps(
         own_learning_rate(optimizer).assign(rate)
     probe = Probe(setup, weights, reduction)
     yield probe
-    with setup.engine.structure.undone():
+    with setup.engine.structure.undone():  # a copy shares the variables that a function holds
         for _ in range(steps):
             step()
             yield probe
