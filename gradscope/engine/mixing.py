@@ -16,6 +16,7 @@ from gradscope.engine import graphs
 from gradscope.engine.graphs import Traced, map_tensors
 from gradscope.engine.objectives import Objective
 from gradscope.engine.plan import Plan
+from gradscope.engine.writes import Writes
 from gradscope.models.dialect import is_float
 from gradscope.models.failures import ModelFailed, explained
 from gradscope.models.forward import Feed, Forward, forward
@@ -100,7 +101,9 @@ class Together:
             for t in op.outputs
             if t.shape.is_fully_defined() and not self._axes(t)
         ]
-        pooling = graphs.downstream(counts) | _linear_end(ops, smooth)
+        # And a variable, such as a class's centre, holds what a single row writes there.
+        held = [t for op in Writes(run.graph).readers for t in op.outputs]
+        pooling = graphs.downstream([*counts, *held]) | _linear_end(ops, smooth)
         kept = {id(t): t for t in tensors if len(self._axes(t)) == 1 and t.op not in pooling}
         outputs = (t for calls in run.calls.values() for call in calls for t in call.outputs)
         self._features = {

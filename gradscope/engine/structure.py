@@ -173,10 +173,9 @@ class Structure:
     def undone(self) -> Iterator[list[tf.Variable]]:
         """Put back, and list, the variables that change although the model is not to."""
         python, training = self.op_types & _PYTHON_OPS, self.network.settings.training
-        weights = self.network.names.weights.values() if python or training else ()
-        watched = self._assigned | {
-            id(w.variable): w.variable for w in weights if python or w.is_state
-        }
+        weights = self.network.names.weights.values()
+        variables = [w.variable for w in weights if python or (training and w.is_state)]
+        watched = self._assigned | {id(variable): variable for variable in variables}
         before = [(v, np.array(v.numpy())) for v in watched.values() if tf.executing_eagerly()]
         changed: list[tf.Variable] = []
         try:

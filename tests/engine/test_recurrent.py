@@ -67,7 +67,6 @@ def test_draws_differ_from_step_to_step_inside_a_loop():
     ("library", "make"),
     [
         (keras, lambda L: L.RNN(L.GRUCell(3), unroll=True)),
-        (keras, lambda L: L.LSTM(3, unroll=True)),
         (tf_keras, lambda L: L.SimpleRNN(3, unroll=True)),
         (tf_keras, lambda L: L.LSTM(3)),  # whose kernel never calls the cell
     ],

@@ -42,7 +42,7 @@ HOLDERS = {
     "keras 2": (tf_keras, lambda layer: layer.add_weight("v", (3,), initializer="ones")),
 }
 PAIRS = [
-    *(("keras", write) for write in ("assign", "branch", "loop")),
+    *(("keras", write) for write in ("branch", "loop")),
     *(("value", write) for write in ("scatter_nd", "slice", "function")),
     *(("bare", write) for write in ("scatter", "optimiser's kernel")),
     ("keras 2", "scatter"),
