@@ -102,13 +102,13 @@ def _in_model(engine: Engine, feed: Feed, uneven: bool) -> Coupling | None:
             return list(filter(is_float, run.outputs))
 
     different = varied(feed, _MODEL_ROWS)
-    first = rows_of(different, 0, 1)
-    copies = replace(different, x=tuple(tf.repeat(x, _MODEL_ROWS, 0) for x in first.x))
+    last = rows_of(different, _MODEL_ROWS - 1, _MODEL_ROWS)
+    copies = replace(different, x=tuple(tf.repeat(x, _MODEL_ROWS, 0) for x in last.x))
     with explained("the model failed with the rows as one batch"), structure.guarded():
         traced = Traced(outputs, feed, _MODEL_ROWS)
         structure.protect(traced)
         together, repeated = traced(different), traced(copies)
-        alone = structure.traced(Feed(first.index, first.x))
+        alone = structure.traced(Feed(last.index, last.x))
     square = any(
         a.shape[:2] == [_MODEL_ROWS] * 2 and c.shape[:2] == [1, 1]
         for a, c in zip(together, alone, strict=True)
@@ -118,7 +118,7 @@ def _in_model(engine: Engine, feed: Feed, uneven: bool) -> Coupling | None:
     if uneven or structure.unseeded:
         return None
     triples = [
-        (a[0], b[0], c[0])
+        (a[-1], b[-1], c[0])
         for a, b, c in zip(together, repeated, alone, strict=True)
         if a.shape[:1] == [_MODEL_ROWS] and a.shape == b.shape and a.shape[1:] == c.shape[1:]
     ]
