@@ -41,7 +41,7 @@ def ordered_categories(dtype: object) -> tuple[str, ...] | None:
 
 
 def texts_of(part: "DataFrame | Series") -> np.ndarray:
-    return np.where(part.isna(), "", part.astype(str).to_numpy(object))
+    return np.where(part.isna(), "", np.asarray(part.astype(str), object))
 
 
 def _kind(cells: list[object]) -> str:
