@@ -27,7 +27,7 @@ SIZES = ["small", "medium", "large"]
 def sizes():
     """A model that knows SIZES in that order, a table, and the table's true losses."""
     model = keras.Sequential([keras.Input((3,)), layers.Dense(3, "softmax")])
-    model.set_weights([2 * np.eye(3), np.full(3, 0.1)])
+    model.set_weights([2 * np.eye(3), np.arange(3) / 10])
     model.compile("sgd", "sparse_categorical_crossentropy")
     y = np.arange(60) // 20
     x = np.eye(3, dtype="float32")[y] + 0.3 * floats(3, rows=60)
@@ -94,6 +94,26 @@ def test_swapped_columns_are_refused_with_flags_that_work(tmp_path):
         assert result["examples/loss"][:].mean() == pytest.approx(0.053, abs=0.001)
 
 
+def test_columns_are_checked_behind_a_slice_and_in_a_frame_beside_labels():
+    start, scaled = keras.Input((3,)), layers.Normalization(mean=[5, 900], variance=[1, 400])
+    joined = layers.Concatenate()([start[:, :1], scaled(start[:, 1:])])
+    model = keras.Model(start, layers.Dense(1)(joined))
+    model.compile("sgd", "mse")
+    frame = pd.DataFrame(floats(3, rows=9) * [1, 1, 20] + [0, 5, 900], columns=list("abc"))
+    assert len(gradscope.rank(model, (frame, floats(1, rows=9)))["examples/loss"]) == 9
+    with pytest.raises(GradscopeError, match=r"'b' in place of 'c'.*Reorder the frame"):
+        gradscope.rank(model, (frame[list("acb")], floats(1, rows=9)))
+
+
+def test_the_order_is_checked_at_the_last_checkpoint(sizes, tmp_path):
+    sizes[0].save_weights(path := tmp_path / "last.weights.h5")
+    fresh = keras.Sequential([keras.Input((3,)), layers.Dense(3, "softmax")])
+    fresh.compile("sgd", "sparse_categorical_crossentropy")
+    for command in (gradscope.track, gradscope.rank):
+        with pytest.raises(GradscopeError, match="another order"):
+            command(fresh, sizes[1], checkpoints=[path])
+
+
 IDS = np.array(["007", "5001", "1", "3", "a,b", "wrong", *"ghijkl"])
 
 
@@ -131,6 +151,19 @@ def test_row_numbers_need_a_dataset_that_keeps_its_order():
     for choice in ({"rows": [5]}, {"slice": "5:6"}):
         with pytest.raises(GradscopeError, match="other rows on each pass"):
             whole(shuffled, **choice)
+    assert whole(noisy.batch(2), slice="1:2")[0].index.tolist() == [1]
+
+    class Batches(keras.utils.PyDataset):
+        num_batches = 1
+
+        def __getitem__(self, number):
+            return X, Y
+
+        def on_epoch_end(self):
+            raise AssertionError("only fit may shuffle it")
+
+    with pytest.raises(GradscopeError, match="other rows on each pass"):
+        whole(Batches(), rows=[5])
     batch, data = whole(shuffled, id="who", rows="g")
     assert (batch.x[0] == X[6]).all() and "that pass only" in " ".join(data.notes)
 

@@ -54,9 +54,9 @@ def discover(
 
     second = second or _from_environment("data", note)
     if second is None:
-        found = [path for path in _here(_only_data, used) if not is_export(path)]
-        if query and not found:
-            found = [path for path in _here(_only_data, set()) if path.samefile(query)]
+        found = _here(_only_data, used)
+        asked = [Path(query)] if query and Path(query).resolve().parent == Path.cwd() else []
+        found = [path for path in found if not is_export(path)] or asked or found
         if needs_data or len(found) == 1:
             second = _only(found, "data", note)
         elif found:

@@ -74,6 +74,8 @@ def run(
 def _print(result: "Result", as_json: bool, quiet: bool, said: Collection[str]) -> None:
     from gradscope.display.export import summary, to_json
     from gradscope.display.results import print_result, warnings
+    from gradscope.store.layout import HOLDS_SAMPLES
+    from gradscope.store.result import holds_samples
     from gradscope.text import Terminal
 
     with printing():
@@ -82,6 +84,8 @@ def _print(result: "Result", as_json: bool, quiet: bool, said: Collection[str]) 
         elif quiet and result.path:
             for warning in warnings(result):
                 Terminal(stderr=True).print(warning)
+            if holds_samples(result):
+                click.echo(HOLDS_SAMPLES, err=True)
         else:
             one_screen = sys.stdout.isatty() and sys.stderr.isatty()
             print_result(result, full=not result.path, said=said if one_screen else ())

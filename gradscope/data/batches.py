@@ -150,13 +150,15 @@ class Data:
         self.fields, self.index, self.files, self._names = fields, index, tuple(files), names
         self.class_names = given or next((f.classes for f in y if f and f.classes), None)
         # The labels to show beside a prediction, even where the objective reads none.
-        self.labels = y
+        self.labels, self.has_stated_classes = y, bool(given)
         self.groups: Array | None = None
         self.notes, self.warnings, self.close = log.notes, log.warnings, close
         self.log, self._scale, self._live = log, scale, live
         spec = signature.outputs[chosen] if signature.outputs else None
         if given and spec and spec.classes:
-            check_classes("--classes", given, spec.classes, log)
+            check_classes("--classes", given, spec.classes)
+            if len(given) < spec.classes:
+                log.warn(f"--classes names only the first {len(given)} of {spec.classes} classes.")
         self._x = input_adapters(x, signature.inputs, scale)
         self._y = _output_adapters(y, signature, adapt_labels)
         self._weights = _output_adapters(weights, signature, adapt_weights)

@@ -8,7 +8,7 @@ from gradscope.data import limits
 from gradscope.data.arrays import Array, Field, as_text, is_text
 from gradscope.data.inputs import fitted, require_whole
 from gradscope.data.log import Log, Place
-from gradscope.errors import Doubt, GradscopeError, listing
+from gradscope.errors import GradscopeError, listing
 from gradscope.spec import Output
 
 
@@ -98,13 +98,7 @@ def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log:
                 f"{field.label}: {min(gaps)!r} counts as a class, but may mark a missing label."
             )
         if expected := spec.classes if spec.loss == "other" else width and max(width, 2):
-            if len(field.classes) < expected:
-                raise Doubt(
-                    f"{field.label} names {len(field.classes)} of the model's {expected} classes "
-                    f"({listing(map(repr, field.classes))}), so their numbers are unknown.\n"
-                    "List all the classes in the model's order with --classes."
-                )
-            check_classes(field.label, field.classes, expected, log)
+            check_classes(field.label, field.classes, expected)
     single = fitted(field.array.shape[1:], ()) is not None and len(spec.shape) == 1
     wants_rows = bool(field.classes) or (field.flat and spec.loss == "categorical")
     if single and wants_rows and width and width > 1 and spec.loss not in ("sparse", "other"):
@@ -113,12 +107,10 @@ def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log:
     return replace(field, classes=field.classes or names, ordered=field.ordered or bool(names))
 
 
-def check_classes(label: str, names: tuple[str, ...], expected: int, log: Log) -> None:
+def check_classes(label: str, names: tuple[str, ...], expected: int) -> None:
     counts = f"{label} names {len(names)} classes, but the model has {expected}"
     if len(names) > expected:
         raise GradscopeError(
             f"{counts}: {listing(map(repr, names))}.\n"
             "Look for a misspelt name, or give class numbers as labels."
         )
-    if len(names) < expected:
-        log.warn(f"{counts}, so the last ones go by their numbers.")

@@ -97,7 +97,12 @@ def to_group(value: Any, label: str) -> Group:
             return ordered
         names = tuple(getattr(item, "columns", ()))
         named = bool(names) and all(isinstance(column, str) for column in names)
-        return Field(name, to_array(item, name), columns=names if named else None)
+        return Field(
+            name,
+            to_array(item, name),
+            columns=names if named else None,
+            guessed=names if named else (),
+        )
 
     if isinstance(value, Mapping):
         present = {str(key): item for key, item in value.items() if item is not None}

@@ -59,10 +59,14 @@ def _listed(
             )
         if not (found := [row for row in own or [number] if row in among]):
             span = f"the rows of {name} to choose from are {among[0]:,} to {among[-1]:,}"
+            if names and kind != "row":
+                span += f", and row {own[0]:,} has that name" if own else ", and none has that name"
+            way = (
+                f"Write a name of digits as --rows name:{text}." if names and kind == "row" else ""
+            )
             raise GradscopeError(
-                f"--rows cannot hold {text!r}: {span}"
-                f"{', and none has that name' if names and kind != 'row' else ''}.\n"
-                "Give row numbers or names with commas between them, or --rows wrong."
+                f"--rows cannot hold {text!r}: {span}.\n"
+                + (way or "Give row numbers or names with commas between them, or --rows wrong.")
             )
         (chosen if own else numbers).update(found)
     if numbers:

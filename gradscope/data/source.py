@@ -105,7 +105,7 @@ class Source:
         if truth and truth.array.shape[0] >= total:
             data.labels[0], data.class_names = truth, data.class_names or truth.classes
             count = len(data.class_names or ())
-            if count not in (0, signature.outputs[0].classes) and not self._options.classes:
+            if count > (signature.outputs[0].classes or 0) and not self._options.classes:
                 data.forget_classes()
         return data
 

@@ -27,6 +27,7 @@ from gradscope.errors import Doubt, GradscopeError
 from gradscope.spec import Output
 
 INFINITE = -1  # tf.data's cardinality; -2 is unknown
+_COMPARED_ROWS = 1024
 BOUND = "Say how many rows to read, as in slice='0:1000'."
 
 
@@ -156,7 +157,7 @@ class Stream(Contents):
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         if self.gathered is None:
-            self._inputs, self._first_pass = inputs, self._pass(inputs)
+            self._inputs, self._first_pass = inputs, self._pass(inputs, rows_needed(self.options))
             self.gathered = open_live(self._first_pass, self.options, self.resources)
             self.gathered.files = self.files
         log.note("the dataset is read once: if it reshuffles, row numbers hold for that pass only")
@@ -164,21 +165,25 @@ class Stream(Contents):
 
     def by_number(self) -> None:
         """Only a second pass can tell: a generator may shuffle where no graph shows it."""
+        needed = rows_needed(self.options)
+        longer = needed and max(needed, _COMPARED_ROWS)
         first, second = _leaves(self._first_pass), {}
         with suppress(GradscopeError):  # it may run only once
-            second = _leaves(self._pass(self._inputs))
+            first = first if longer == needed else _leaves(self._pass(self._inputs, longer))
+            second = _leaves(self._pass(self._inputs, longer))
         alike = [array for path, array in first.items() if _equal(array, second.get(path))]
         # Augmentation changes the inputs, but labels or ids that stay in place show the order.
-        if len(alike) < len(first) and not any(map(_shows_order, alike)):
+        steady = len(alike) == len(first) or any(map(_shows_order, alike))
+        if not steady or _shuffles_between_epochs(self.data):
             raise Doubt(
-                "the dataset gives other rows on each pass, so a row's number does not find the "
+                "the dataset may give other rows on each pass, so a row's number does not find the "
                 "same example again.\nPass it without shuffling. Or give a dict with an array of "
                 "names as --id, and choose rows by name."
             )
 
-    def _pass(self, inputs: Inputs) -> object:
+    def _pass(self, inputs: Inputs, needed: int | None) -> object:
         try:
-            return self._gather(inputs)
+            return self._gather(inputs, needed)
         except (GradscopeError, MemoryError):
             raise
         except Exception as error:  # the user's own pipeline, or a full temporary folder
@@ -187,8 +192,7 @@ class Stream(Contents):
                 f"reading the dataset failed with {type(error).__name__}: {last}"
             ) from error
 
-    def _gather(self, inputs: Inputs) -> Any:
-        needed = rows_needed(self.options)
+    def _gather(self, inputs: Inputs, needed: int | None) -> Any:
         batches, count = _batches(self.data, inputs, needed)
         if count == INFINITE and needed is None:
             raise GradscopeError(f"the dataset repeats for ever.\n{BOUND}")
@@ -222,6 +226,15 @@ class Stream(Contents):
         if not rows:
             raise GradscopeError("the dataset is empty.")
         return _mapped(lambda path, _: spools[path].array(), structure)
+
+
+def _shuffles_between_epochs(data: object) -> bool:
+    """A PyDataset shuffles in its hooks, which are not ours to call."""
+    hooks = (getattr(type(data), name, None) for name in ("on_epoch_begin", "on_epoch_end"))
+    own = any(
+        hook and not hook.__qualname__.startswith(("PyDataset.", "Sequence.")) for hook in hooks
+    )
+    return own and bool(getattr(data, "shuffle", True))
 
 
 def _equal(first: Array, second: Array | None) -> bool:

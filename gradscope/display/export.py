@@ -21,8 +21,7 @@ _FORMULA = re.compile(r'(^|;)(?=[\s"]*[=+\-@＝＋－＠])')
 _EXPORT = re.compile(
     r"""(\d*,)?( index,(name,)?loss\b | step,(epoch,)?loss,global_norm | severity,code,where,
     | name,shape,(kind|trace|norm)\b | first,second,cosine\b
-    | (examples|norms|scores|history|influence|per_example|aggregate|input)/\S
-    | [^,\s]+\.(bias|gamma|beta)\s | (?P<tensor>[^,\n]+?)(\[0\])+,(?P=tensor)\[ )
+    | (?P<tensor>[^,\n]+?)(\[0\])+(,(?P=tensor)(\[\d+\])+)+(\n|$) | [^,\s]+\n([-+\d.e]+|nan|inf)\n )
     | \{\s*output:[^\n]*\s*command: | \{\s*name:[^\n]*\s*shape:""",
     re.VERBOSE,
 )
@@ -33,7 +32,7 @@ def is_export(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return bool(_EXPORT.match(file.read(8192).replace('"', "").replace(";", ",")))
+        return bool(_EXPORT.match(file.read(2**20).replace('"', "").replace(";", ",")))
 
 
 def summary(result: Result) -> dict[str, Any]:

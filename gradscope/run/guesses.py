@@ -5,40 +5,57 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from gradscope.data import Data, orders
 from gradscope.data.arrays import Field
+from gradscope.data.orders import ClassEvidence
 from gradscope.engine import graphs
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
 from gradscope.errors import Doubt, GradscopeError, listing
-from gradscope.models.dialect import is_a
+from gradscope.models.dialect import is_a, is_float
 
 COLUMN_ROWS = 2048
 _MOST_COLUMNS = 4096  # each is compared with each
 _LABEL_ROWS, _FIRST_ROWS, _MOST_ROWS = 20_000, 32, 2048
 _MOST_SPELLED = 24
+_COPYING_OPS = graphs.RESHAPING_OPS | {
+    *("Cast", "ConcatV2", "GatherV2", "Pack", "Slice", "Split", "SplitV", "StridedSlice", "Unpack")
+}
 
 
-def statistics(engine: Engine, data: Data) -> Iterator[tuple[int, str, np.ndarray, np.ndarray]]:
-    """Each input in a guessed order, with a layer that normalises it, its means and deviations."""
+def statistics(engine: Engine, data: Data) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each input in a guessed order, with the means and deviations that Normalization expects."""
     run = engine.structure.run
+    calls = [call for calls in run.calls.values() for call in calls]
+    calls = [call for call in calls if is_a(call.layer, "Normalization") and not call.layer.invert]
     for number, (field, x) in enumerate(zip(data.fields[0], run.feed.x, strict=True)):
-        copies = graphs.copies(x) if 1 < len(field.guessed) <= _MOST_COLUMNS else []
-        for name, calls in run.calls.items():
-            for call in calls:
-                layer = call.layer
-                if is_a(layer, "Normalization") and any(call.input is c for c in copies):
-                    mean, variance = (
-                        np.broadcast_to(np.asarray(part, float), call.input.shape).ravel()
-                        for part in (layer.mean, layer.variance)
-                    )
-                    if not layer.invert and len(mean) == len(field.guessed):
-                        yield number, name, mean, np.sqrt(variance)
+        if not 1 < len(field.guessed) == x.shape.num_elements() <= _MOST_COLUMNS:
+            continue
+        found = np.full((2, len(field.guessed)), np.nan)
+        for call in calls:
+            if (columns := _columns_in(call.input, x)) is not None:
+                for row, part in zip(found, (call.layer.mean, call.layer.variance), strict=True):
+                    row[columns.astype(int)] = np.broadcast_to(part, columns.shape)
+        if np.isfinite(found).any():
+            yield number, found[0], np.sqrt(found[1])
+
+
+def _columns_in(tensor: tf.Tensor, x: tf.Tensor) -> np.ndarray | None:
+    """For each value of the tensor, the column of x that it is a copy of, if all are copies."""
+    if tensor is x:
+        return np.arange(x.shape.num_elements(), dtype=x.dtype.name).reshape(x.shape)
+    if not isinstance(tensor, tf.Tensor) or tensor.op.type not in _COPYING_OPS:
+        return None
+    given = [_columns_in(t, x) if is_float(t) else graphs.constant(t) for t in tensor.op.inputs]
+    if any(part is None for part in given):
+        return None
+    return graphs.evaluate(tensor.op, given)[tensor.value_index]
 
 
 def check_columns(engine: Engine, data: Data) -> None:
-    for number, layer, mean, deviation in statistics(engine, data):
+    for number, mean, deviation in statistics(engine, data):
         rows = _drawn(data.total, COLUMN_ROWS)
         try:
             values = data.input_rows(number, rows)
@@ -48,11 +65,11 @@ def check_columns(engine: Engine, data: Data) -> None:
         if (order := orders.shown_column_order(values, mean, deviation)) is None:
             continue
         field, middle = data.fields[0][number], np.nanmedian(values, axis=0)
-        moved = np.flatnonzero(order != np.arange(len(order)))
+        moved = np.flatnonzero((order != np.arange(len(order))) & np.isfinite(mean))
         worst = max(moved, key=lambda n: abs(middle[n] - mean[n]) / (deviation[n] or 1))
         fitting = [field.guessed[n] for n in np.argsort(order)]
         raise Doubt(
-            f"{field.label} fit the model's layer '{layer}' in another order than the file's. "
+            f"{field.label} fit the model's Normalization layer in another order than the file's. "
             f"{field.guessed[worst]!r} has {middle[worst]:.4g} ± {np.nanstd(values[:, worst]):.3g}"
             f", and in its place the layer expects {mean[worst]:.4g} ± {deviation[worst]:.3g}.\n"
             f"State the order of training. {_stated(engine, data, number, fitting)}"
@@ -63,10 +80,12 @@ def _stated(engine: Engine, data: Data, number: int, fitting: Sequence[str]) -> 
     """Once one input is given, all must be."""
     inputs = engine.signature.inputs
     keys = [fitting if n == number else f.guessed for n, f in enumerate(data.fields[0])]
+    field = data.fields[0][number]
+    if not field.flat:  # a frame among arrays, which takes no option
+        moves = _moves(fitting, field.guessed)
+        return f"The layer fits {moves}. Reorder the frame, or pass its values alone."
     if sum(map(len, keys)) > _MOST_SPELLED:
-        own = data.fields[0][number].guessed
-        moves = (f"{a!r} in place of {b!r}" for a, b in zip(fitting, own, strict=True) if a != b)
-        return f"The layer fits {listing(moves)}: list all the columns with --x."
+        return f"The layer fits {_moves(fitting, field.guessed)}. List all the columns with --x."
     flags = (
         "--x " + _quoted((f"{port.name}=" if len(inputs) > 1 else "") + ",".join(own))
         for port, own in zip(inputs, keys, strict=True)
@@ -74,69 +93,81 @@ def _stated(engine: Engine, data: Data, number: int, fitting: Sequence[str]) -> 
     return f"This one fits the layer: {' '.join(flags)}"
 
 
+def _moves(fitting: Sequence[str], own: Sequence[str]) -> str:
+    return listing(f"{a!r} in place of {b!r}" for a, b in zip(fitting, own, strict=True) if a != b)
+
+
 def _quoted(value: str) -> str:
     return shlex.quote(value) if "'" in value else f"'{value}'"
 
 
 def check_classes(engine: Engine, data: Data) -> None:
-    """Refuse sorted class names where the model shows that it was trained on another order."""
+    """Refuse sorted class names where some are absent, or the model shows another order."""
     for output, field in zip(engine.signature.outputs, data.labels, strict=True):
-        if not (field and field.classes and not field.ordered):
+        if not (field and field.classes):
             continue
-        if [size for size in output.shape if size != 1] not in ([], [len(field.classes)]):
+        # --classes serves the first output that has names.
+        is_first = field is next(f for f in data.labels if f and f.classes)
+        way = "List them with --classes" if is_first else "Give these labels as numbers"
+        sizes, count = [size for size in output.shape if size != 1], len(field.classes)
+        if count < (output.classes or 2) and not (is_first and data.has_stated_classes):
+            raise Doubt(
+                f"{field.label} names {count} of the model's {output.classes or 2} classes "
+                f"({listing(map(repr, field.classes))}), so their numbers are unknown.\n"
+                f"{way}, all of them and in the model's order."
+            )
+        if field.ordered or sizes not in ([], [count]):
             continue
         try:
-            found = _class_order(engine, data, output.name, field, _drawn(data.total, _LABEL_ROWS))
+            found = _other_order(engine, data, output.name, field, _drawn(data.total, _LABEL_ROWS))
         except GradscopeError:  # a bad row stops only a run that has chosen it
             rows = data.index[_drawn(len(data), _LABEL_ROWS)]
-            found = _class_order(engine, data, output.name, field, rows)
+            found = _other_order(engine, data, output.name, field, rows)
         if found is None:
             continue
-        order, labels, predicted = found
-        names = [field.classes[n] for n in np.argsort(order)]
-        way = f"This one fits the model: --classes {_quoted(','.join(names))}"
-        if len(names) > _MOST_SPELLED or any("," in name for name in names):
-            way = f"List them in a file for --classes. This one fits the model: {listing(names)}."
-        if field is not next(f for f in data.labels if f and f.classes):
-            way = f"Give these labels as numbers. This one fits the model: {listing(names)}."
+        names, way = (
+            [field.classes[n] for n in np.argsort(found.best)],
+            f"{way}, in the order of training.",
+        )
+        if found.is_clear():
+            inline = is_first and count <= _MOST_SPELLED and "," not in "".join(names)
+            fitting = f"--classes {_quoted(','.join(names))}"
+            way += f" The model fits {fitting if inline else _moves(names, field.classes)}"
         raise Doubt(
             f"the classes of {field.label} fit the model in another order than the sorted one. "
-            f"Of {len(labels):,} rows, it gets {(predicted == labels).sum():,} right in sorted "
-            f"order, and {(predicted == order[labels]).sum():,} in the other.\n"
-            f"State the order of training. {way}"
+            f"Of {len(found.labels):,} rows, it gets {found.right().sum():,} right in sorted "
+            f"order, and {found.right(found.best).sum():,} in the other.\n{way}"
         )
 
 
-def _class_order(
+def _other_order(
     engine: Engine, data: Data, output: str, field: Field, rows: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """Another order, with the labels and predictions that show it, on as many rows as needed."""
+) -> ClassEvidence | None:
+    """The evidence for one, from as many of these rows as it takes."""
     blocks = (values.reshape(len(values), -1) for _, values in field.array.blocks(rows))
     known = np.concatenate([b.argmax(1) if b.shape[1] > 1 else b[:, 0] for b in blocks]).astype(int)
     request, count = Request(outputs=True), len(field.classes or ())
     size = engine.program(request, engine.feed(data.read(0, 1))).batch_size
-    most, untrained = min(_MOST_ROWS, max(8 * size, 128)), _is_untrained(engine)
+    shares, untrained = np.bincount(known, minlength=count) / len(known), _is_untrained(engine)
     turns, labels, outputs = _in_turn(known), np.zeros(0, int), []
-    wanted = min(most, max(_FIRST_ROWS, 8 * count))
-    while len(new := np.sort(turns[len(labels) : wanted])):
+    wanted = max(_FIRST_ROWS, 8 * count)
+    most, shown = wanted if untrained else max(wanted, min(_MOST_ROWS, 16 * size)), None
+    while len(new := np.sort(turns[len(labels) : min(wanted, most)])):
         for part in np.array_split(new, math.ceil(len(new) / size)):
             found = engine.run(request, engine.feed(data.any_rows(rows[part]))).outputs
             if output not in found:  # a train_step has none
                 return None
             outputs.append(np.asarray(found[output], float))
-        chances = _chances(np.concatenate(outputs))
-        labels, predicted = np.append(labels, known[new]), chances.argmax(1)
+        labels, chances = np.append(labels, known[new]), _chances(np.concatenate(outputs))
         if not np.isfinite(chances).all():
             return None
-        if (order := orders.shown_class_order(labels, chances)) is not None:
-            # Random weights often tell classes apart, but not so surely.
-            sure = chances[np.arange(len(labels)), order[labels]].mean() > 0.8
-            return (order, labels, predicted) if sure or not untrained else None
-        as_sorted = (orders.best_class_order(labels, chances) == np.arange(count)).all()
-        if untrained or (as_sorted and (predicted == labels).mean() > 0.8):
+        evidence, wanted = ClassEvidence(labels, chances, shares), 4 * wanted
+        if evidence.all_right():
             return None
-        wanted = min(most, 4 * wanted)
-    return None
+        shown = evidence if evidence.shows_other_order(untrained) else None
+        if shown and shown.is_clear() and shown.right(shown.best).mean() > 0.9:
+            break
+    return shown
 
 
 def _drawn(total: int, most: int) -> np.ndarray:
@@ -164,9 +195,12 @@ def _chances(outputs: np.ndarray) -> np.ndarray:
 
 
 def _is_untrained(engine: Engine) -> bool:
-    """The first step of training moves the last bias off zero, and no initialiser draws a zero."""
+    """The first step of training makes the last biases differ, and no initialiser draws a 0."""
     for name in reversed(engine.names.called):
         layer = engine.names.layers[name]
         if getattr(layer, "bias", None) is not None and hasattr(layer, "kernel"):
-            return not np.any(layer.bias.numpy()) and bool(np.all(layer.kernel.numpy()))
+            bias = layer.bias.numpy()
+            return not (np.ptp(bias) if bias.size > 1 else bias.any()) and bool(
+                np.all(layer.kernel.numpy())
+            )
     return False

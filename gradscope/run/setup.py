@@ -72,7 +72,7 @@ class Setup:
             )
             self.predictions = Predictions(self.engine, self.data)
             if self._source:
-                self.settle(self.data, choice)
+                self.settle(self.data, choice, check=not made_up)
         except BaseException:
             self.close()
             raise
@@ -87,8 +87,17 @@ class Setup:
         if self._source:
             self._source.close()
 
-    def settle(self, data: Data, choice: DataOptions) -> None:
+    def settle(self, data: Data, choice: DataOptions, check: bool = True) -> None:
         """What takes the model: check the orders that were guessed, and find the wrong rows."""
+        if check:
+            self._check_columns(data, choice)
+            self.check_classes(data, wants_wrong(choice))
+        if wants_wrong(choice):
+            wrong = self.predictions.wrong(data, self.options["batch_size"])
+            data.log.note(f"{len(wrong):,} of {len(data):,} rows are misclassified")
+            data.index = sampled(wrong, choice)
+
+    def _check_columns(self, data: Data, choice: DataOptions) -> None:
         engine, more = self.engine, data
         cut_short = choice.slice is not None and data.total < guesses.COLUMN_ROWS
         with ExitStack() as stack:
@@ -96,21 +105,21 @@ class Setup:
                 with suppress(GradscopeError):  # a bad line stops only a run that has chosen it
                     more = stack.enter_context(self.all_data(guesses.COLUMN_ROWS))
             guesses.check_columns(engine, more)
+
+    def check_classes(self, data: Data, needed: bool = False) -> None:
+        """At the model's present weights. Names that no number rests on are only dropped."""
+        engine = self.engine
         try:
             guesses.check_classes(engine, data)
         except Doubt:
             by_name = engine.network.settings.named is not None
-            if engine.signature.labels != "unused" or by_name or wants_wrong(choice):
+            if engine.signature.labels != "unused" or by_name or needed:
                 raise
             data.forget_classes()
             data.log.note(
-                "Classes go by number, as the model fits the labels in another order than the "
-                "sorted one. Name them with --classes."
+                "Classes go by number, as their order in the model is in doubt. "
+                "Name them with --classes."
             )
-        if wants_wrong(choice):
-            wrong = self.predictions.wrong(data, self.options["batch_size"])
-            data.log.note(f"{len(wrong):,} of {len(data):,} rows are misclassified")
-            data.index = sampled(wrong, choice)
 
     @contextmanager
     def all_data(self, most: int | None = None) -> Iterator[Data]:

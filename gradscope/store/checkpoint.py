@@ -57,7 +57,9 @@ def check_identity(old: dict[str, Any], new: dict[str, Any]) -> None:
         was, now = old.get(name), new.get(name)
         if name == "options" and isinstance(was, dict) and isinstance(now, dict):
             changes += [
-                f"--{option.replace('_', '-')} has changed from {_shown(was.get(option))} "
+                "--no-samples has changed"
+                if option == "samples"
+                else f"--{option.replace('_', '-')} has changed from {_shown(was.get(option))} "
                 f"to {_shown(now.get(option))}"
                 for option in _differing(was, now)
             ]

@@ -85,7 +85,8 @@ def _holds_weights(file: Path) -> bool:
 
     # A checkpoint is known by its prefix, and a SavedModel by its folder.
     name = file.with_suffix("") if file.suffix.startswith((".index", ".data-")) else file
-    return is_weights(name) or is_model(file.parent if file.suffix == ".pb" else name)
+    in_folder = file.suffix == ".pb" or file.name in ("config.json", "metadata.json")
+    return is_weights(name) or is_model(name) or (in_folder and is_model(file.parent))
 
 
 def can_resume(path: Path) -> bool:

@@ -4,11 +4,19 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from gradscope.data.orders import shown_class_order, shown_column_order
+from gradscope.data.orders import ClassEvidence, shown_column_order
+
+
+def shown_class_order(labels, chances, untrained=False):
+    shares = np.bincount(labels, minlength=chances.shape[1]) / len(labels)
+    evidence = ClassEvidence(labels, chances, shares)
+    return evidence.best if evidence.shows_other_order(untrained) else None
 
 
 def predictions(random, labels, count, skill):
-    return softmax(skill * np.eye(count)[labels] + random.normal(size=(len(labels), count)), 1)
+    """Those of a calibrated model."""
+    seen = skill * np.eye(count)[labels] + random.normal(size=(len(labels), count))
+    return softmax((skill or 1) * seen, 1)
 
 
 @pytest.mark.parametrize(
@@ -29,8 +37,8 @@ def test_another_order_of_classes_is_found(order, rows, skill):
 
 
 def test_a_rare_class_that_is_never_predicted_still_shows_the_order():
-    random, labels = np.random.default_rng(0), (np.arange(600) % 20 == 0).astype(int)
-    chances = softmax(np.log(predictions(random, 1 - labels, 2, 1)) + np.array([0, 6]), 1)
+    random, labels = np.random.default_rng(0), (np.arange(100) % 20 == 0).astype(int)
+    chances = softmax(np.log(predictions(random, 1 - labels, 2, 0.3)) + np.log([1, 19]), 1)
     assert (chances.argmax(1) == 1).all()
     np.testing.assert_array_equal(shown_class_order(labels, chances), [1, 0])
 
@@ -64,6 +72,27 @@ def test_another_order_of_columns_is_found(mean, deviation, order, rows):
     values = np.random.default_rng(0).normal(mean, deviation, (rows, len(mean)))
     assert shown_column_order(values, mean, deviation) is None
     np.testing.assert_array_equal(shown_column_order(values[:, order], mean, deviation), order)
+
+
+def test_a_swap_shows_beside_columns_that_fit_nowhere():
+    random, mean, deviation = np.random.default_rng(0), [40, 26, 2015, np.nan], [12, 5, 3, np.nan]
+    values = random.normal([26, 40, 2024, 0], [5, 12, 1, 1], (300, 4))
+    found = shown_column_order(values, np.array(mean), np.array(deviation))
+    np.testing.assert_array_equal(found, [1, 0, 2, 3])
+
+
+def test_flags_may_trade_their_shares():
+    trained, values = (np.eye(3).repeat(n, 0) for n in ([210, 60, 30], [60, 210, 30]))
+    assert shown_column_order(values, trained.mean(0), trained.std(0)) is None
+
+
+def test_an_order_is_spelled_out_only_where_it_is_the_true_one():
+    random, spelled = np.random.default_rng(0), []
+    for rows in (80, 200, 2000) * 10:
+        labels, order = np.arange(rows) % 10, random.permutation(10)
+        found = ClassEvidence(labels, predictions(random, order[labels], 10, 1.7), np.full(10, 0.1))
+        spelled += [(found.best == order).all()] * found.is_clear()
+    assert len(spelled) >= 10 and all(spelled)
 
 
 def test_no_order_of_columns_is_read_into_an_unusual_sample():

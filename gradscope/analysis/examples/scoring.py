@@ -86,6 +86,9 @@ class Scoring(Job):
         super().__init__(setup)
         self.method, self._damping, self._states = method, damping, prepared or []
         self.snapshots = Snapshots(self.engine, checkpoints)
+        if checkpoints:  # MODEL's own weights may be untrained ones
+            with self.snapshots.at(len(checkpoints) - 1):
+                setup.check_classes(setup.data)
         self.predictions = setup.predictions
         self._left_out: dict[str, str] = {}
         self._inverses: dict[int, Inverse] = {}

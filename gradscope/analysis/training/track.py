@@ -129,6 +129,8 @@ def _at_checkpoints(
             network = setup.engine.network
             setup.engine = Engine(network.model, network.example, network.settings)
             probe, traced = None, constants
+        if path == paths[-1]:  # MODEL's own weights may be untrained ones
+            setup.check_classes(setup.data)
         probe = probe or Probe(setup, weights, reduction)
         yield probe
 

@@ -133,9 +133,7 @@ def test_class_numbers_do_not_depend_on_the_slice(tmp_path):
     same(batch.y[0], [[0, 1, 0]])
 
 
-def test_too_few_classes_are_refused_and_missing_values_warn(tmp_path):
-    with pytest.raises(GradscopeError, match="2 of the model's 3 classes"):
-        read(tmp_path, CLEAN.replace("ash", "oak"))
+def test_missing_values_warn(tmp_path):
     batch, data = read(tmp_path, CLEAN.replace("2.9", "NA"))
     assert np.isnan(batch.x[0][2, 1]) and "row 2" in data.warnings[0]
 
