@@ -8,7 +8,7 @@ from pathlib import Path
 from gradscope.data import is_data
 from gradscope.display.export import is_export
 from gradscope.errors import GradscopeError, listing, nearest
-from gradscope.models.loading import is_model, is_weights
+from gradscope.models.loading import is_architecture, is_model, is_weights
 from gradscope.store.reader import is_result
 
 # Used only for a file too damaged to be known by content, so that the right reader says why.
@@ -74,7 +74,7 @@ def _is_model_or_weights(path: Path) -> bool:
 
 
 def _only_data(path: Path) -> bool:
-    return is_data(path) and not _is_model_or_weights(path)
+    return is_data(path) and not (_is_model_or_weights(path) or is_architecture(path))
 
 
 def _existing(name: str, role: str, origin: str = "") -> Path:

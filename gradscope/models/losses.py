@@ -10,8 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradscope.errors import GradscopeError, nearest
+from gradscope.errors import GradscopeError
 from gradscope.models import dialect, ports
+from gradscope.models.loading.origin import Origin, Use, origin_of
+from gradscope.models.named_loss import named_loss
 from gradscope.models.network import Settings
 from gradscope.models.shadow import Shadows, as_in_fit, autograph_on
 from gradscope.spec import CROSSENTROPY, LossKind
@@ -66,7 +68,11 @@ class OutputLoss:
         return _KINDS.get(self.name, "other") if self.argument("axis", -1) == -1 else "other"
 
     def argument(self, name: str, default: Any = None) -> Any:
-        return getattr(self.function, "_fn_kwargs", {}).get(name, default)
+        return self.function._fn_kwargs.get(name, default) if self._wraps else default
+
+    @property
+    def _wraps(self) -> bool:
+        return any(kind.__name__ == "LossFunctionWrapper" for kind in type(self.function).__mro__)
 
     def __call__(self, labels: Any, output: Any, sample_weight: Any) -> Any:
         mask, logits = dialect.mask_of(output), dialect.logits_of(output)
@@ -90,9 +96,19 @@ class OutputLoss:
 
 def saved_loss(model: Any) -> object:
     """What was given to `compile`."""
-    if dialect.is_keras2(model):
-        return getattr(model.compiled_loss, "_user_losses", None)
-    return getattr(getattr(model, "_compile_loss", None), "_user_loss", None)
+    return _compiled(model)[0]
+
+
+def _compiled(model: Any) -> tuple[Any, Any]:
+    """The loss and the loss weights that were given to `compile`."""
+    keras2 = dialect.is_keras2(model)
+    if not (keras2 or model.compiled):
+        return None, None
+    compiled = model.compiled_loss if keras2 else model._compile_loss
+    compiled = getattr(compiled, "original", compiled)
+    if compiled is None:
+        return None, None
+    return compiled._user_losses if keras2 else compiled._user_loss, compiled._user_loss_weights
 
 
 def depends_on_labels(loss: object) -> bool:
@@ -104,18 +120,12 @@ def output_losses(
 ) -> list[OutputLoss | None]:
     """Pair each flat output with its loss, as Keras pairs them. `outputs` gives the structure."""
     keras2 = dialect.is_keras2(model)
-    compiled = getattr(model, "compiled_loss" if keras2 else "_compile_loss", None)
-    compiled, override, from_logits = (
-        getattr(compiled, "original", compiled),
-        settings.loss,
-        settings.from_logits,
-    )
-    wanted = getattr(compiled, "_user_losses" if keras2 else "_user_loss", None)
+    override, from_logits = settings.loss, settings.from_logits
+    wanted, weights = _compiled(model)
     if override is not None:
         wanted = tf.nest.map_structure(lambda loss: _known(model, loss), override)
     if not any(loss is not None for loss in tf.nest.flatten(wanted)):
         return [None] * len(dialect.tree_of(model).flatten(outputs))
-    weights = getattr(compiled, "_user_loss_weights", None)
     try:
         labels = _labels_like(model, outputs, settings) if depends_on_labels(wanted) else outputs
         pair = _pair_keras2 if keras2 else partial(_pair_keras3, labels=labels)
@@ -130,6 +140,8 @@ def output_losses(
         loss and OutputLoss(_adjusted(loss, from_logits, dtype), weight, dtype, activation)
         for (loss, weight), activation in zip(pairs, bare, strict=True)
     ]
+    if override is None and settings.of in ("loss", "step"):
+        _check_saved(origin_of(model), losses, dialect.tree_of(model).flatten(outputs))
     if from_logits and not any(loss and loss.argument("from_logits") for loss in losses):
         raise GradscopeError(
             "--from-logits applies to a cross-entropy loss, and this is "
@@ -227,6 +239,7 @@ def _adjusted(original: Any, from_logits: bool | None, dtype: tf.DType) -> Any:
     loss = object.__new__(type(original))  # copy.copy would save the loss and load it again
     vars(loss).update(vars(original))
     loss._dtype = dtype.name  # a float64 model keeps its precision through the loss
+    assert dialect.is_keras2(loss) or loss.dtype == dtype.name
     function = getattr(loss, "fn", None)
     if function is not None and "from_logits" in inspect.signature(function).parameters:
         default = inspect.signature(function).parameters["from_logits"].default is True
@@ -237,15 +250,19 @@ def _adjusted(original: Any, from_logits: bool | None, dtype: tf.DType) -> Any:
 
 
 def _known(model: Any, loss: Any) -> Any:
-    """Resolve a loss's name, refusing one that Keras does not know."""
     if not isinstance(loss, str) or (loss in CROSSENTROPY and not dialect.is_keras2(model)):
         return loss
-    losses = dialect.keras_of(model).losses
-    try:
-        found = losses.get(loss)
-    except ValueError:
-        found = None
-    if not callable(found):
-        names = [name for name in dir(losses) if name.islower() and not name.startswith("_")]
-        raise GradscopeError(f"no loss is called '{loss}'.\nNearest names: {nearest(loss, names)}.")
-    return found() if inspect.isclass(found) else found
+    return named_loss(loss, dialect.keras_of(model), origin_of(model).code)
+
+
+def _check_saved(origin: Origin, losses: Sequence[OutputLoss | None], outputs: list[Any]) -> None:
+    """Refuse a loss that its file left open. An unsaved axis matters only if another could be."""
+    origin.check(Use.LOSS)
+    for loss, output in zip(losses, outputs, strict=True):
+        if loss and len(output.shape) > 2:
+            if loss.name == "cosine_similarity":
+                origin.check(Use.COSINE_AXIS)
+            # Labels for any other axis would have another shape, unless these two sizes agree.
+            square = output.shape[-1] == output.shape[-2]
+            if loss.kind == "sparse" and square and output.op.type != "Softmax":
+                origin.check(Use.CLASS_AXIS)

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gradscope.models.loading.origin import origin_of
 from gradscope.models.naming import Names
 
 # A row of x: an array for each input that the model declares, or else as the data has them.
@@ -28,6 +29,7 @@ class Settings:
 
 class Network:
     def __init__(self, model: keras.Model, example: Example, settings: Settings) -> None:
+        origin_of(model).check_run(settings.of, settings.training, settings.loss is None)
         self.model = model
         self.example = example
         self.settings = settings

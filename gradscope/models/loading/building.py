@@ -1,10 +1,9 @@
 """Creating a subclassed model's weights, which exist only once it has been called."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +15,8 @@ from gradscope.models.runtime import import_tensorflow
 
 if TYPE_CHECKING:
     import keras
+
+Outcome = TypeVar("Outcome")
 
 
 def needs_data() -> GradscopeError:
@@ -43,11 +44,11 @@ def _has_call(model: "keras.Model") -> bool:
 def build(
     create: Callable[[], Any], example: object, library: ModuleType, code: Code | None
 ) -> Any:
-    """Create a model and call it. Integers go in as they are and, failing that, as floats."""
+    """Create a model and call it."""
     tf = import_tensorflow()
     running = code.running if code else explained
 
-    def attempt(convert: Callable[[Any], Any]) -> Any:
+    def attempt(convert: Callable[[object], object]) -> Any:
         shapes = ", ".join(str(np.shape(array)[1:]) for array in tf.nest.flatten(example))
         fix = f"It was given rows of shape {shapes}."
         with fresh_names(library), running("the model failed on the data", fix):
@@ -64,6 +65,15 @@ def build(
                 layer.reset_states()
         return model
 
+    return as_given_or_as_floats(attempt, library)
+
+
+def as_given_or_as_floats(
+    attempt: Callable[[Callable[[object], object]], Outcome], library: ModuleType
+) -> Outcome:
+    """Integers go in as they are and, failing that, as floats. `attempt` gets the conversion."""
+    tf = import_tensorflow()
+
     def as_float(values: Any) -> Any:
         tensor = tf.convert_to_tensor(values)
         return tensor if tensor.dtype == tf.string else tf.cast(tensor, library.backend.floatx())
@@ -74,15 +84,6 @@ def build(
         with contextlib.suppress(GradscopeError):
             return attempt(as_float)
         raise
-
-
-def lost_arguments(model: "keras.Model") -> list[str]:
-    """The arguments of a subclass with no get_config. Keras 3 saves their defaults instead."""
-    kind = type(model)
-    if has_graph(model) or not kind.get_config.__module__.startswith("keras."):
-        return []
-    parameters = inspect.signature(kind.__init__).parameters.values()
-    return [p.name for p in parameters if p.default is not p.empty and p.name != "name"]
 
 
 def zeros_like_input(config: dict[str, Any]) -> np.ndarray | None:

@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 import h5py
 import numpy as np
 
-from gradscope.errors import GradscopeError
+from gradscope.errors import Doubt, GradscopeError, listing
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import hdf5_format, is_keras2, library_of
 from gradscope.models.loading.limits import config_nodes
+from gradscope.models.loading.origin import Use
 from gradscope.models.loading.problems import explained, undefined
 from gradscope.models.loading.reviving import Reviver
 from gradscope.models.loading.saved import Saved
+from gradscope.models.loading.trust import is_arithmetic
 from gradscope.models.loading.unset import all_set
 from gradscope.models.runtime import import_tensorflow
 from gradscope.spec import CROSSENTROPY
@@ -20,6 +22,14 @@ if TYPE_CHECKING:
     import keras
 
 NO_OPTIMIZER = "the model has no optimiser.\nCompile it with one before saving it."
+# The arguments of its own losses that some version of Keras 3 does not save.
+_DROPPED = (
+    (Use.LOSS, "Huber", "delta", 1.0),
+    (Use.COSINE_AXIS, "CosineSimilarity", "axis", -1),
+    (Use.CLASS_AXIS, "SparseCategoricalCrossentropy", "axis", -1),
+)
+# Names of Keras's losses that people also give to their own, with other constants.
+_OFTEN_OWN = ("huber", "huber_loss", "dice", "tversky", "circle", "ctc")
 
 
 def saved_loss(reviver: Reviver) -> dict[str, Any]:
@@ -32,22 +42,76 @@ def saved_loss(reviver: Reviver) -> dict[str, Any]:
         return {key: _revive(reviver, value) for key, value in config.items()}
 
 
-def loss_doubts(reviver: Reviver) -> list[str]:
-    """Notes on what the file does not say of its losses, so that a default stands in."""
-    defined = reviver.code.namespace if reviver.code else {}
-    nodes = list(config_nodes(reviver.saved.training.get("loss")))
-    return [
-        f"The file names the loss {node['config']!r} without its module, so Keras's own is used. "
-        "If it was your function, give it with --code."
-        for node in nodes
-        if node.get("module") == "builtins" and str(node.get("config")) not in defined
-        if hasattr(reviver.library.losses, str(node.get("config")))
-    ] + [
-        "The Keras that saved the file left out Huber's delta, so it is 1. For another, pass "
-        "the loss itself in Python."
-        for node in nodes
-        if node.get("class_name") == "Huber" and "delta" not in node.get("config", ())
+def loss_doubts(reviver: Reviver) -> dict[Use, str]:
+    """What the file does not say of the loss that has just been rebuilt."""
+    path, stored = reviver.saved.path, reviver.saved.training.get("loss")
+    nodes = [node for node in config_nodes(stored) if "class_name" in node]
+    lost = [(Use.LOSS, a.kind.__name__, a.name, a.default) for a in reviver.watch.take()]
+    lost += [
+        (use, kind, name, default)
+        for use, kind, name, default in ([] if reviver.saved.version == 2 else _DROPPED)
+        if any(node["class_name"] == kind and name not in node["config"] for node in nodes)
     ]
+    is_single = isinstance(stored, str) or (
+        isinstance(stored, dict) and stored.get("class_name", "__tuple__") != "__tuple__"
+    )
+
+    def stated(loss: str) -> str:
+        if is_single:
+            return f"--loss '{loss}'"
+        return f"{loss}, in a list with the loss of each output: --loss '[FIRST, SECOND]'"
+
+    doubts = {}
+    for use, kind, _, _ in lost:
+        defaults = {name: default for _, owner, name, default in lost if owner == kind}
+        configs = [node["config"] for node in nodes if node["class_name"].endswith(kind)]
+        kept = configs[0] if configs else {}
+        plain = {k: v for k, v in kept.items() if k != "name" and not isinstance(v, dict | None)}
+        shown = _apart_from_defaults(reviver, kind, plain) | defaults
+        call = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in shown.items())
+        doubts[use] = (
+            f"{path} does not hold {listing(defaults)} of its loss {kind}.\n"
+            f"State what training used. For the default, that is {stated(f'{kind}({call})')}"
+        )
+    for name in _bare_names(reviver, stored):
+        doubts[Use.LOSS] = (
+            f"{path} knows its loss only as {name!r}, which may be Keras's or a function of your "
+            f"own.\nFor yours, give the file that defines it with --code FILE.py. For Keras's, "
+            f"add {stated(name)}"
+        )
+    return doubts
+
+
+def _apart_from_defaults(
+    reviver: Reviver, kind: str, saved: dict[str, object]
+) -> dict[str, object]:
+    stock = getattr(reviver.library.losses, kind, None)
+    usual = stock().get_config() if stock else {"reduction": "sum_over_batch_size"}
+    return {k: v for k, v in saved.items() if v not in (usual.get(k), "auto")}
+
+
+def _bare_names(reviver: Reviver, stored: object) -> list[str]:
+    """The losses that a file names without their module, and that --code does not settle."""
+    names = [
+        node.get("config") for node in config_nodes(stored) if node.get("module") == "builtins"
+    ]
+    if reviver.is_legacy:  # these formats write a function as they write a string
+        names += _strings(stored)
+    code = reviver.code
+    return [
+        name
+        for name in _OFTEN_OWN
+        if name in names and not reviver.library.saving.get_registered_object(name)
+        if not (code and (name in code.objects() or is_arithmetic(code.namespace.get(name))))
+    ]
+
+
+def _strings(nest: object) -> list[str]:
+    if isinstance(nest, dict) and nest.get("class_name", "__tuple__") == "__tuple__":
+        nest = list(nest.values())
+    if isinstance(nest, list):
+        return [text for item in nest for text in _strings(item)]
+    return [nest] if isinstance(nest, str) else []
 
 
 def _revive(reviver: Reviver, node: Any) -> Any:
@@ -83,11 +147,17 @@ def saved_optimizer(reviver: Reviver) -> Any:
     fix = "Give the file that defines it with --code."
     with reviver.reviving([stored], "the saved optimiser could not be rebuilt", fix) as (config,):
         if isinstance(config, dict) and "module" in config:
-            return library.saving.deserialize_keras_object(config)
-        optimizer = library.optimizers.get(config)
-        if isinstance(optimizer, str):  # Keras 2 hands an unknown name back
-            raise undefined(optimizer)
-        return optimizer
+            optimizer = library.saving.deserialize_keras_object(config)
+        else:
+            optimizer = library.optimizers.get(config)
+    if isinstance(optimizer, str):  # Keras 2 hands an unknown name back
+        raise undefined(optimizer)
+    if lost := reviver.watch.take():
+        raise Doubt(
+            f"{reviver.saved.path} does not hold {listing(lost)}, which the optimiser needs.\n"
+            "Name a function that returns the model compiled: --code FILE.py:Name"
+        )
+    return optimizer
 
 
 def compile_model(model: "keras.Model", loss: dict[str, Any], optimizer: "keras.Optimizer") -> None:
@@ -124,7 +194,9 @@ def _variables(optimizer: "keras.Optimizer") -> list[Any]:
 
 def _build(model: "keras.Model") -> list[Any]:
     optimizer = model.optimizer
-    build = getattr(optimizer, "_create_all_weights", None) or optimizer.build
+    library = library_of(model)
+    is_old = is_keras2(library) and isinstance(optimizer, library.optimizers.legacy.Optimizer)
+    build = optimizer._create_all_weights if is_old else optimizer.build
     build(model.trainable_variables)
     return _variables(optimizer)
 

@@ -171,5 +171,5 @@ class _Copier:
             plain = getattr(copied, "__wrapped__", copied)
             plain.clear()
             plain.update({renamed(key): item for key, item in pairs.items()})
-            if hasattr(copied, "_update_snapshot"):  # or checkpoints see an untracked change
-                copied._update_snapshot()
+            if isinstance(copied, self.tf.__internal__.tracking.TrackableDataStructure):
+                copied._update_snapshot()  # or checkpoints see an untracked change

@@ -15,6 +15,7 @@ from gradscope.models.loading.problems import reading
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 _CHECKPOINT_MAGIC = bytes.fromhex("57fb808b247547db")
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_MODEL_JSON = rb'\s*\{.*"class_name":\s*"[^"]*",\s*"(compile_)?config":\s*[{\[]'
 _FOREIGN = (
     (rb"\x93NUMPY", "a NumPy array; the model comes first, then the data"),
     (rb"\x80[\x02-\x05]", "a Python pickle, which gradscope never loads"),
@@ -41,6 +42,7 @@ class Layout(enum.Enum):
     SHARDS = enum.auto()  # .weights.json
     HDF5_WEIGHTS = enum.auto()  # Keras 2's save_weights("x.h5")
     CHECKPOINT = enum.auto()
+    JSON = enum.auto()  # model.to_json(), which has no weights
 
     @property
     def whole(self) -> bool:
@@ -112,6 +114,8 @@ def _identify_file(path: Path) -> tuple[Path, Layout]:
         return _identify_folder(path.parent)
     if re.match(rb"\s*\{", head) and b'"weight_map"' in head:
         return path, Layout.SHARDS
+    if re.match(_MODEL_JSON, head, re.DOTALL):
+        return path, Layout.JSON
     if path.suffix == ".index":
         raise ValueError("it does not end as a checkpoint's index does")
     if re.search(r"\.data-\d+-of-\d+$", path.name):

@@ -9,16 +9,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from gradscope.errors import GradscopeError, listing
-from gradscope.models.loading import compiling
+from gradscope.errors import Doubt, GradscopeError, listing
+from gradscope.models.loading import compiling, memory
+from gradscope.models.loading.arguments import Argument
 from gradscope.models.loading.building import (
     build,
     has_graph,
     is_whole,
-    lost_arguments,
     needs_data,
     zeros_like_input,
 )
+from gradscope.models.loading.effects import Effects
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import (
     fresh_names,
@@ -28,13 +29,20 @@ from gradscope.models.loading.libraries import (
     keras_library,
     library_of,
 )
+from gradscope.models.loading.origin import STEP, Origin, Use, origin_of
+from gradscope.models.loading.pairs import architecture_for
 from gradscope.models.loading.reviving import Reviver
-from gradscope.models.loading.saved import Saved, read_saved
+from gradscope.models.loading.saved import Saved, read_saved, with_architecture
 from gradscope.models.loading.trust import check_config, check_graph
 from gradscope.models.loading.user_code import Code, parse_code
 from gradscope.models.loading.versions import masking_as_saved, refuse_keras1
 from gradscope.models.loading.weights import load_weights
 from gradscope.models.runtime import import_tensorflow
+
+_STATE_THE_MODEL = (
+    "Name a function that returns the model as it was trained: --code FILE.py:Name. "
+    "If training used the defaults, Name may be the model's class."
+)
 
 
 @dataclass
@@ -47,6 +55,7 @@ class Opened:
     loss_problem: str | None = None
     optimizer_problem: str | None = None
     _pending: Callable[[Any], None] | None = None
+    _weighing: Callable[[object], None] | None = None
 
     @cached_property
     def digest(self) -> str | None:
@@ -62,6 +71,9 @@ class Opened:
         if self._pending:
             self._pending(example)
             self._pending = None
+        if self._weighing:
+            self._weighing(example)
+            self._weighing = None
 
 
 def open_model(
@@ -72,19 +84,29 @@ def open_model(
         return _open_live(model, optimizer)
     code_path, name = parse_code(code) if code else (None, None)
     saved = read_saved(model)
-    if not name and not saved.layout.whole:
-        raise GradscopeError(
-            f"{saved.path} holds weights, but not the model that they belong to.\n"
-            "Name its class, or a function that returns it: --code FILE.py:Name"
-        )
+    if code_path and code_path.suffix.lower() == ".json":
+        if saved.layout.whole:
+            raise GradscopeError(f"{saved.path} is a whole model. Leave out --code {code_path}")
+        saved, code_path = with_architecture(read_saved(saved.path), code_path), None
+    elif not (name or saved.layout.whole or saved.architecture):
+        if not (architecture := architecture_for(saved.path)):
+            raise GradscopeError(
+                f"{saved.path} holds weights, but not the model that they belong to.\n"
+                "Name its class, or a function that returns it: --code FILE.py:Name"
+            )
+        saved = with_architecture(saved, architecture)
     if not name and saved.layout is Layout.EXPORT:
         return _open_export(saved, trust)
     if not name:
         refuse_keras1(saved)
     if not name and not trust:
         check_config(saved.path, saved.config)
+    if not name:
+        memory.check_inputs(saved)
     loader = _Loader(saved, code_path, name, trust, optimizer)
     loader.in_either_keras(loader.start)
+    if loader.unsaved:
+        loader.opened._weighing = loader.weigh_unsaved
     return loader.opened
 
 
@@ -133,6 +155,12 @@ class _Loader:
         self.trust = trust
         self.wants_optimizer = optimizer
         self.opened = Opened()
+        if saved.architecture and not name:
+            self.opened.notes.append(
+                f"The layers are from {saved.architecture.name}, and the weights from "
+                f"{saved.path.name}."
+            )
+        self.unsaved: list[Argument] = []  # of the model's classes
         self.first_error: GradscopeError | None = None
         self.versions = [saved.version]
         if name:  # the code decides, and either Keras reads much of what the other wrote
@@ -143,7 +171,11 @@ class _Loader:
         """Take a step in the likelier Keras; if it fails in both, that one's error counts."""
 
         def attempt() -> None:
-            with masking_as_saved(self.saved, keras_library(self.versions[0]), self.opened.notes):
+            library = keras_library(self.versions[0])
+            with (
+                masking_as_saved(self.saved, library, self.opened.notes),
+                memory.weights_within_memory(self.saved, library),
+            ):
                 step()
 
         try:
@@ -165,6 +197,8 @@ class _Loader:
             code = Code(self.code_path, library) if self.code_path else None
             self.reviver = Reviver(self.saved, library, code, self.trust)
             model = self.opened.model = self._create()
+        memory.check_outputs(self.saved, model)
+        self.unsaved = [] if self.name else self.reviver.watch.take()
         self._record_files()
         self.opened._pending = None
         if self.saved.layout is Layout.SAVED_MODEL and not self.name:
@@ -187,7 +221,8 @@ class _Loader:
         except GradscopeError:
             # Keras passes `name` and `trainable` to a subclass whose __init__ may not take them.
             if code and name in code.objects():
-                with contextlib.suppress(GradscopeError):
+                watching = self.reviver.watch.over(config, code.objects())
+                with contextlib.suppress(GradscopeError), watching:
                     return code.create(name, self._saved_arguments(name))
             raise
         if library_of(model) is None:
@@ -233,32 +268,71 @@ class _Loader:
             )
 
     def _load(self, model: Any) -> None:
-        load_weights(model, self.saved)
-        for part in [] if self.name else model._flatten_layers():
-            if library_of(part) and (lost := lost_arguments(part)):
-                self.opened.notes.append(
-                    f"{type(part).__name__} has no get_config, so {listing(lost)} kept the default."
-                    " If training used others, name a function that returns the model: "
-                    "--code FILE.py:Name."
-                )
+        try:
+            load_weights(model, self.saved)
+        except GradscopeError as error:
+            if not self.unsaved:
+                raise
+            seen = str(error).partition("\n")[0]
+            raise Doubt(
+                f"{seen}\nThe file does not hold {listing(self.unsaved)}. Name a function that "
+                "returns the model as it was trained: --code FILE.py:Name"
+            ) from error
         self._compile(model)
 
+    def weigh_unsaved(self, example: object) -> None:
+        """Note which runs each unsaved argument of the finished model would decide."""
+        model, library, watch = self.opened.model, self.reviver.library, self.reviver.watch
+        if example is None:
+            example = zeros_like_input(self.saved.config)
+
+        def rebuild(instead: dict[Argument, object]) -> Any:
+            watch.instead = instead
+            with (
+                masking_as_saved(self.saved, library, []),
+                memory.weights_within_memory(self.saved, library),
+                fresh_names(library),
+            ):
+                if has_graph(model) or is_whole(model) or example is None:
+                    return self._create()
+                return build(self._create, example, library, self.reviver.code)
+
+        effects, origin = Effects(model, rebuild, example), origin_of(model)
+        uses = {argument: effects.of(argument) for argument in self.unsaved}
+        for use in Use:
+            if lost := [argument for argument in uses if use in uses[argument]]:
+                origin.doubts[use] = (
+                    f"{self.saved.architecture or self.saved.path} does not hold {listing(lost)}, "
+                    f"and the weights do not settle that.\n{_STATE_THE_MODEL}"
+                )
+        if self.wants_optimizer and (doubt := origin.doubt_on(*STEP)):
+            self.opened.optimizer_problem = doubt
+
     def _compile(self, model: Any) -> None:
-        opened = self.opened
+        opened, origin = self.opened, Origin(self.reviver.code)
+        origin.attach(model)
         loss, optimizer = {}, None
+        own_optimizer = getattr(model, "optimizer", None) if self.name else None
+        own_loss = self.name and getattr(model, "loss", None)  # the code may have compiled it
+        self.reviver.watch.take()
         try:
             if self.wants_optimizer:
                 optimizer = compiling.saved_optimizer(self.reviver)
         except GradscopeError as error:
-            opened.optimizer_problem = str(error)
-        own_optimizer = getattr(model, "optimizer", None) if self.name else None
+            if not (own_optimizer and isinstance(error, Doubt)):
+                opened.optimizer_problem = str(error)
+        self.reviver.watch.take()
         try:
-            if loss := compiling.saved_loss(self.reviver):
+            loss = compiling.saved_loss(self.reviver)
+            doubts = compiling.loss_doubts(self.reviver)
+            if doubts and own_loss:
+                loss = {}
+            elif loss:
                 compiling.compile_model(model, loss, optimizer or own_optimizer)
-                opened.notes += compiling.loss_doubts(self.reviver)
+                origin.doubts |= doubts
         except GradscopeError as error:
             loss = {}
-            if not (self.name and getattr(model, "loss", None)):  # the code may have compiled it
+            if not own_loss:
                 opened.loss_problem = str(error)
         if optimizer and not loss and not own_optimizer:
             compiling.compile_model(model, {}, optimizer)

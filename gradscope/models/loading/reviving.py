@@ -8,20 +8,24 @@ import json
 import math
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gradscope.errors import GradscopeError
 from gradscope.models.loading import trust
+from gradscope.models.loading.arguments import Watch
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import archive_format, is_keras2, private
 from gradscope.models.loading.limits import config_nodes
-from gradscope.models.loading.problems import explained
+from gradscope.models.loading.problems import explained, undefined
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.user_code import Code, take_base_arguments
 from gradscope.models.loading.versions import check_builtins, upgrade_advice
 from gradscope.models.runtime import import_tensorflow
+
+if TYPE_CHECKING:
+    import keras
 
 
 class Reviver:
@@ -33,10 +37,14 @@ class Reviver:
         self.code = code
         self.trusted = trusted
         self.is_legacy = saved.layout in (Layout.HDF5, Layout.SAVED_MODEL)
+        if saved.architecture:
+            self.is_legacy = saved.version == 2
+        self._custom: dict[str, object] = {}  # of the part that is being revived
+        self.watch = Watch(library, saved.keras or saved.config.get("keras_version"))
 
     def model(self) -> Any:
         """The architecture, uncompiled. Only a SavedModel comes with its weights."""
-        library, path = self.library, self.saved.path
+        library, path = self.library, self.saved.architecture or self.saved.path
         saver = f"Keras {self.saved.keras}" if self.saved.keras else "an unknown version of Keras"
         fix = f"It was saved by {saver}, and this is Keras {library.__version__}."
         if self.code:
@@ -52,10 +60,42 @@ class Reviver:
                 with archive_format(library), serialization.ObjectSharingScope():
                     return serialization.deserialize_keras_object(config)
             if is_keras2(library):
-                return library.models.model_from_config(config)
-            options = private(library, "legacy.saving.saving_options")
-            with options.keras_option_scope(use_legacy_config=True):
-                return private(library, "legacy.saving.saving_utils").model_from_config(config)
+                return self._from_keras2_h5(config)
+            return self._from_keras3_h5(config)
+
+    def _from_keras2_h5(self, config: dict[str, Any]) -> "keras.Model":
+        """Its later versions write a function as a .keras file has it, and read only a name."""
+        for node in config_nodes(config):
+            for key, value in node.items():
+                if isinstance(value, dict) and value.get("class_name") == "function":
+                    node[key] = name = str(value["config"])
+                    if not self.library.saving.get_registered_object(name):
+                        raise undefined(name)
+        return self.library.models.model_from_config(config)
+
+    def _from_keras3_h5(self, config: dict[str, Any]) -> "keras.Model":
+        """This reader forgets the scope of custom objects, unless it is handed them.
+
+        It also takes any text for the function of that name, even a layer's own name. So functions
+        are handed over under names of their own.
+        """
+        library, find = self.library, self.library.saving.get_registered_object
+        custom = {name: kind for name, kind in self._custom.items() if isinstance(kind, type)}
+        for node in config_nodes(config):
+            if node.get("class_name") == "function" and (function := find(str(node["config"]))):
+                alias = f"function {node['config']}"
+                node.update(config=alias, registered_name=alias)
+                custom[alias] = function
+            for key, name in node.items():  # early versions kept only an activation's name
+                if key.endswith("activation") and isinstance(name, str) and find(name):
+                    custom |= {} if hasattr(library.activations, name) else {name: find(name)}
+        options = private(library, "legacy.saving.saving_options")
+        reader = private(library, "legacy.saving.saving_utils")
+        with (
+            options.keras_option_scope(use_legacy_config=True),
+            library.utils.custom_object_scope(custom),
+        ):
+            return reader.model_from_config(config, custom)
 
     @contextlib.contextmanager
     def reviving(self, config: Any, failure: str, fix: str) -> Iterator[Any]:
@@ -67,7 +107,7 @@ class Reviver:
             config = copy.deepcopy(config)  # Keras writes into configs
             if not self.trusted:
                 trust.check_config(self.saved.path, config)
-            custom = self._custom_objects(config)
+            custom = self._custom = self._custom_objects(config)
             if self.trusted:
                 custom |= self._stored_functions(config)
             else:
@@ -77,7 +117,12 @@ class Reviver:
                 config = private(library, f"{module}.json_utils").decode(json.dumps(config))
             safe_mode = private(library, "saving.serialization_lib").SafeModeScope
             custom_objects = library.utils.custom_object_scope(custom)
-            with custom_objects, safe_mode(not self.trusted), self._legacy_keras2_format():
+            with (
+                custom_objects,
+                safe_mode(not self.trusted),
+                self._legacy_keras2_format(),
+                self.watch.over(config, custom),
+            ):
                 yield config
 
     @contextlib.contextmanager

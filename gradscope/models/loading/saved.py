@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,10 @@ from gradscope.errors import GradscopeError
 from gradscope.models.loading import limits
 from gradscope.models.loading.layouts import CONFIG, METADATA, WEIGHTS, Layout, identify
 from gradscope.models.loading.libraries import keras_library, private
+from gradscope.models.loading.pairs import only_weights_for
 from gradscope.models.loading.problems import reading
+
+_LOOKUPS = ("TextVectorization", "StringLookup", "IntegerLookup")
 
 
 @dataclass
@@ -31,6 +34,9 @@ class Saved:
     keras: str | None = None  # that version in full, if the file says
     config: dict[str, Any] = field(default_factory=dict)  # the architecture
     training: dict[str, Any] = field(default_factory=dict)  # the arguments of compile()
+    architecture: Path | None = (
+        None  # the JSON that the config is from, if it is not the file's own
+    )
 
     @property
     def checkpoint(self) -> str | None:
@@ -68,12 +74,35 @@ class Saved:
 def read_saved(source: str | os.PathLike[str]) -> Saved:
     """Identify and check a file. Only a SavedModel needs TensorFlow for this."""
     path, layout = identify(source)
+    if layout is Layout.JSON:
+        return with_architecture(read_saved(only_weights_for(path)), path)
     saved = Saved(path, layout, [path])
     with reading(path):
         _READERS[layout](saved)
-        for node in limits.config_nodes(saved.config):
-            if "class_name" in node:  # inner models need no optimiser, loss or metric
-                node.pop("compile_config", None)
+    return _uncompiled(saved)
+
+
+def with_architecture(weights: Saved, path: Path) -> Saved:
+    """Saved weights, as those of the model that `to_json()` described."""
+    saved = replace(weights, files=[*weights.files, path], architecture=path, version=3, keras=None)
+    with reading(path):
+        config = _read_json(path, path.open("rb"))
+        _set_config(saved, config, config)  # only Keras 2 names its version
+        for node in limits.config_nodes(config):
+            inner = node["config"] if node.get("class_name") in _LOOKUPS else {"vocabulary": 1}
+            if not inner.get("vocabulary") and not (saved.version == 2 and saved.checkpoint):
+                raise GradscopeError(
+                    f"neither {path} nor {saved.path} holds the vocabulary of the layer "
+                    f"{inner.get('name')!r}.\nSave the whole model with model.save(), or name a "
+                    "function that returns it with its vocabulary: --code FILE.py:Name"
+                )
+    return _uncompiled(saved)
+
+
+def _uncompiled(saved: Saved) -> Saved:
+    for node in limits.config_nodes(saved.config):
+        if "class_name" in node:  # inner models need no optimiser, loss or metric
+            node.pop("compile_config", None)
     return saved
 
 

@@ -17,6 +17,8 @@ from gradscope.models.loading.libraries import is_keras2, library_of
 from gradscope.models.loading.problems import explained
 
 _serial = itertools.count()
+# A script imports these for its evaluation, under the names of Keras's losses and activations.
+_NOT_CUSTOM = ("keras", "tf_keras", "sklearn", "scipy")
 _BASE_ARGUMENTS = ("name", "trainable", "dtype", "batch_input_shape", "autocast")
 
 
@@ -56,7 +58,7 @@ class Code:
             name: value
             for name, value in self.namespace.items()
             if (inspect.isclass(value) or inspect.isfunction(value) or _is_tf_function(value))
-            and str(value.__module__).partition(".")[0] not in ("keras", "tf_keras")
+            and str(value.__module__).partition(".")[0] not in _NOT_CUSTOM
         }
 
     def create(self, name: str, arguments: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from gradscope.errors import GradscopeError
 from gradscope.models.loading.libraries import is_keras2
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.saved import Saved
+from gradscope.models.loading.shadowing import replaced
 from gradscope.models.runtime import import_tensorflow, version_numbers
 
 # In this version alone, a mask ends at these layers unless a Functional model recorded it.
@@ -74,6 +75,5 @@ def masking_as_saved(saved: Saved, library: ModuleType, notes: list[str]) -> Ite
     with contextlib.ExitStack() as stack:
         if (3,) <= theirs <= _DROPS_MASKS and not is_keras2(library):
             for kind in (getattr(library.layers, name) for name in _RECURRENT):
-                kind.__setattr__ = assign
-                stack.callback(delattr, kind, "__setattr__")
+                stack.enter_context(replaced(kind, "__setattr__", assign))
         yield

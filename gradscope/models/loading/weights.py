@@ -85,7 +85,8 @@ def _load_by_attribute(model: "keras.Model", saved: Saved, library: ModuleType) 
             saving._load_state(model, store, assets, "", False, skipped, set(), errors)
             for layer, error in errors.values():
                 raise ValueError(f"layer {layer.name!r}: {error}")
-    sources = saved.files[1:] if saved.layout is Layout.SHARDS else [source]
+    shards = [file for file in saved.files[1:] if file != saved.architecture]
+    sources = shards if saved.layout is Layout.SHARDS else [source]
     if left := [layer for one in sources for layer in _layers_in(one) if layer not in visited]:
         raise ValueError(f"the model has no place for {listing(left, most=4)}")
 

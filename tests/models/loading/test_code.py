@@ -10,6 +10,7 @@ import tf_keras
 
 from gradscope.errors import GradscopeError
 from gradscope.models.loading import is_model, is_weights, load_weights_into, open_model
+from gradscope.models.loading.origin import Use, origin_of
 from tests.models.helpers import (
     FORMATS,
     SAMPLES,
@@ -97,9 +98,9 @@ def test_a_custom_loss_that_shares_a_built_in_name(tmp_path):
     model = small(tf_keras)
     model.compile("sgd", defined["huber"])
     path = save(model, tmp_path / "m.keras")
-    assert "'huber' without its module" in opened(path).notes[0]
+    assert "only as 'huber'" in origin_of(opened(path).model).doubts[Use.LOSS]
     result = opened(path, code=code)
-    assert not result.notes
+    assert not origin_of(result.model).doubts
     assert loss_of(result.model) == pytest.approx(loss_of(model))
 
 
@@ -172,7 +173,7 @@ def test_a_whole_subclassed_model_needs_neither_its_name_nor_data(tmp_path):
     result = opened(save(model, tmp_path / "m.keras"), None, code=code)
     assert_same(result.model, model)
     assert loss_of(result.model) == pytest.approx(loss_of(model))
-    assert "width kept the default" in result.notes[0]
+    assert not origin_of(result.model).doubts
 
 
 def test_a_helper_does_not_replace_a_built_in_activation(tmp_path):

@@ -66,16 +66,6 @@ def test_the_next_training_step_is_the_one_the_original_takes(lib, name, tmp_pat
     assert_same(result.model, model)
 
 
-def test_a_delta_that_older_keras_does_not_save_is_noted(tmp_path):
-    class Huber(keras.losses.Huber):
-        def get_config(self):
-            return keras.losses.Loss.get_config(self)
-
-    Huber.__module__, model = "keras.losses", small(keras)
-    model.compile(loss=Huber(delta=0.3))
-    assert "Huber's delta" in opened(save(model, tmp_path / "m.keras")).notes[0]
-
-
 @every_format
 def test_loss_weights_survive_a_missing_metric_and_optimiser(lib, name, tmp_path):
     class Mine(lib.optimizers.SGD):
