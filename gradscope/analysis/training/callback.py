@@ -7,7 +7,8 @@ from typing import Any, Literal, Unpack
 import keras
 
 from gradscope.analysis.training.history import History
-from gradscope.analysis.training.logbook import Logbook
+from gradscope.analysis.training.logbook import Logbook, Start
+from gradscope.analysis.training.place import Place
 from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state
 from gradscope.errors import GradscopeError
@@ -73,21 +74,29 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         self._first_batch: int | None = None
         self._begin_history()
 
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        self._unrestored = batches_trained(model.optimizer)  # no callback has acted yet
+
     def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         if self._probe and self._probe.setup.opened.model is not self.model:
-            self._step = 0
             self._begin_history()
         self._ready = False
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._epoch, self._counted = epoch, batches_trained(self.model.optimizer)
-        # A model from a checkpoint goes on from its optimiser's count. BackupAndRestore has set
-        # that by now, wherever it stands among the callbacks.
-        self._step = self._step if self._ready else max(self._step, self._counted)
+        if not self._ready:
+            # BackupAndRestore has set the optimiser's count by now, wherever it stands among the
+            # callbacks. If that took it back, this logger's own file is the earlier history.
+            restored = self._counted != self._unrestored
+            if restored:
+                self._begin_history()
+            self._resumed = restored or epoch > 0
+            self._step = max(self._step, self._counted)
+            # A model without weights is left for `fit` to build, as that draws random numbers.
+            if (self.model.built or is_whole(self.model)) and self.model.weights:
+                self._start(epoch)
         self._epoch_start, self._first_batch = self._step, None
-        # A model without weights is left for `fit` to build, as that draws random numbers.
-        if not self._ready and (self.model.built or is_whole(self.model)) and self.model.weights:
-            self._start(epoch)
 
     def on_train_batch_begin(self, batch: int, logs: dict[str, float] | None = None) -> None:
         if self._first_batch is None:  # a restored epoch may begin in its middle
@@ -99,6 +108,7 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
             min(batch + 1, self.params.get("steps") or batch + 1) - (self._first_batch or 0)
         )
         if not self._ready:
+            self._resumed = False  # it has only just got its weights
             self._start(self._epoch + 1)
         elif self._every != "epoch" and self._step // self._every > before // self._every:
             self._record(self._epoch + 1)
@@ -119,14 +129,15 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         self._logbook.close_events()
 
     def _begin_history(self) -> None:
-        arguments = {
+        arguments: dict[str, object] = {
             "every": self._every,
             "entries": self._entries,
             "weights": self._weights,
             "reduction": self._reduction,
         }
         history = History(self._entries, self._options["seed"])
-        self._logbook = Logbook(history, self._log_dir, arguments)
+        place = Place(output) if (output := self._options["output"]) else None
+        self._step, self._logbook = 0, Logbook(history, self._log_dir, place, arguments)
 
     def _start(self, epoch: int) -> None:
         model = self.model
@@ -136,9 +147,13 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
             if self._probe is None or compiled != self._compiled:
                 if self._probe:
                     self._probe.setup.close()
-                setup = Setup(model, self._data, self._options)
+                setup = Setup(model, self._data, self._options.copy())
                 self._probe = Probe(setup, self._weights, self._reduction)
                 self._compiled = compiled
+            if self._logbook.last_step is None:
+                every = None if self._every == "epoch" else self._every
+                start = Start(self._step, epoch, self._resumed, every, self.params.get("steps"))
+                self._step = self._logbook.begin(self._probe, start)
             self._record(epoch)
         self._ready = True
 

@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -58,6 +57,12 @@ class Events:
                     add(tag=_printable(f"{group}_histogram/{weight}"), histo=fields)
         self._write(event)
 
+    def restart(self, step: int) -> None:
+        """Have TensorBoard hide what an interrupted run logged from this step on."""
+        start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
+        for _ in range(2):  # it takes the first that it meets for the beginning of the run
+            self._write(tf.compat.v1.Event(wall_time=time.time(), step=step, session_log=start))
+
     def close(self) -> None:
         with self._writing():
             self._file.close()
@@ -68,7 +73,7 @@ class Events:
             self._suffixes[name] = [f"[{','.join(map(str, place))}]" for place in places]
         return self._suffixes[name]
 
-    def _write(self, event: Any) -> None:
+    def _write(self, event: tf.compat.v1.Event) -> None:
         with self._writing():
             self._file.write(event.SerializeToString())
             self._file.flush()
@@ -87,7 +92,7 @@ def _printable(tag: str) -> str:
     return tag if tag.isprintable() else ascii(tag)[1:-1]
 
 
-def _histogram(values: np.ndarray) -> dict[str, Any] | None:
+def _histogram(values: np.ndarray) -> dict[str, object] | None:
     """Equal buckets over the finite values, or None if there are none."""
     flat = values.astype(np.float64).reshape(-1)
     if not np.isfinite(flat).all():

@@ -6,12 +6,11 @@ the file grows in memory, and each time its bytes replace the one on disk in one
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
 
+from gradscope.analysis.training.place import Place
 from gradscope.store import Key
 from gradscope.store.layout import to_path
 from gradscope.store.target import writing
@@ -20,11 +19,11 @@ _CHUNK_ROWS = 64
 
 
 class GrowingFile:
-    def __init__(self, path: Path, keys: Sequence[Key]) -> None:
+    def __init__(self, place: Place, keys: Sequence[Key]) -> None:
         """Take over a finished result, whose datasets under `keys` will get more rows."""
-        self._path = path.resolve()
+        self._place, path = place, place.path
         # A name of its own instead of a lock, which an interrupted `fit` would never release.
-        self._next = self._path.with_name(f".gradscope-{os.urandom(8).hex()}.partial")
+        self._next = path.resolve().with_name(f".gradscope-{os.urandom(8).hex()}.partial")
         with writing(path):
             image = h5py.h5f.open_file_image(path.read_bytes(), h5py.h5f.FILE_IMAGE_OPEN_RW)
         self._file = h5py.File(image)
@@ -43,14 +42,14 @@ class GrowingFile:
             dataset.set_extent((position + 1, *shape))
             dataset.write(*memory[shape], values)
         self._file.flush()
-        with writing(self._path):
+        with writing(self._place.path):
             try:
                 self._next.write_bytes(self._file.id.get_file_image())
-                os.replace(self._next, self._path)
+                self._place.replace_with(self._next)
             finally:
                 self._next.unlink(missing_ok=True)
 
-    def _resizable(self, path: str) -> Any:
+    def _resizable(self, path: str) -> h5py.h5d.DatasetID:
         values, attrs = self._file[path][()], dict(self._file[path].attrs)
         del self._file[path]
         tail = values.shape[1:]

@@ -46,6 +46,20 @@ class History:
         self.warnings += self.alarms.after(reading.loss, norms, reading.chance, where)
         return {("history", "step"): np.asarray(step, np.int64), **row}
 
+    def resume(self, rows: list[Row], entries: Arrays, chance: float | None) -> None:
+        """Go on from an earlier run's records, with its single entries and its warnings."""
+        self._entries |= entries
+        for row in rows:
+            norms = {key[2]: float(value) for key, value in row.items() if key[1] == "norm"}
+            if np.isfinite(row["history", "global_norm"]):  # so any NaN is a frozen weight's
+                norms = {name: norm for name, norm in norms.items() if not math.isnan(norm)}
+            where = f"step {row['history', 'step']}"
+            self.warnings += self.alarms.after(float(row["history", "loss"]), norms, chance, where)
+
+    def start_from(self, reading: Reading) -> None:
+        """The weights that the next update is measured from."""
+        self._previous = reading.weights
+
     def places(self, name: str, shape: tuple[int, ...]) -> list[list[int]]:
         """The index of each of a weight's single entries."""
         chosen = self._chosen(name, math.prod(shape))

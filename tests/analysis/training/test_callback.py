@@ -163,7 +163,9 @@ def test_a_second_model_starts_a_history_of_its_own(tmp_path):
     logger = GradientLogger(data, output=tmp_path / "h.h5")
     fit(model, data, logger)
     other = support.plain()[0]
-    fit(other, data, logger, epochs=1)
+    with pytest.warns(RuntimeWarning, match=r"earlier history, which is now 'h-1\.h5'"):
+        fit(other, data, logger, epochs=1)
+    assert column(tmp_path / "h-1.h5", "step") == [0, 3, 6]
     with gradscope.open(tmp_path / "h.h5") as result:
         assert result["history/step"][:].tolist() == [0, 3]
         support.assert_record(result, -1, support.gradients(other, data))
@@ -208,9 +210,9 @@ def test_an_interrupt_keeps_the_history_and_frees_the_file(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit(model, data, first, keras.callbacks.LambdaCallback(on_epoch_end=interrupt))
     with gradscope.open(path) as held:  # a reader neither blocks the next run nor is disturbed
-        fit(model, data, GradientLogger(data, output=path), epochs=1)
+        fit(model, data, GradientLogger(data, output=path), initial_epoch=1)
         assert held["history/step"][:].tolist() == [0, 3]
-    assert column(path, "step") == [3, 6]
+    assert column(path, "step") == [0, 3, 6]
 
 
 KILLED = """
@@ -284,4 +286,4 @@ def test_steps_go_on_from_a_backup_with_gradient_accumulation(tmp_path):
     with pytest.raises(ZeroDivisionError):
         run(keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (epoch - 2)))
     run()
-    assert column(tmp_path / "h", "step") == [6, 9]
+    assert column(tmp_path / "h", "step") == [0, 3, 6, 9]
