@@ -14,7 +14,7 @@ from gradscope.models import dialect, ports
 from gradscope.models.failures import explained
 from gradscope.models.forward import Forward, Hooks
 from gradscope.models.loading.compiling import compile_model
-from gradscope.models.loading.origin import STEP, Use, origin_of
+from gradscope.models.loading.origin import STEP, origin_of
 from gradscope.models.optimizers import held_optimizers
 from gradscope.run.setup import Setup
 
@@ -34,7 +34,7 @@ def own_random_state(seed: int) -> Iterator[None]:
 def training_step(setup: Setup) -> Callable[[], None]:
     """One `train_on_batch` on the whole slice. It changes the setup's model."""
     engine, model, options = setup.engine, setup.opened.model, setup.options
-    origin_of(model).check(*STEP, *([Use.LOSS] if options["loss"] is None else []))
+    origin_of(model).check(*STEP)
     if setup.opened.optimizer_problem and not held_optimizers(model):
         raise GradscopeError(setup.opened.optimizer_problem)
 

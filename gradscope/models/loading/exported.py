@@ -71,6 +71,7 @@ def _holders(variables: Sequence[tf.Variable]) -> list[keras.Layer]:
                 "zeros", variable.shape, variable.dtype.name, variable.trainable, name=name
             )
             weight._value = variable
+            assert weight.value is variable
             held.setdefault(".".join(layer) or "model", []).append(weight)
     holders = [keras.Layer(name=name) for name in held]
     for holder, weights in zip(holders, held.values(), strict=True):

@@ -152,7 +152,8 @@ def take_base_arguments(kind: Any, library: ModuleType) -> None:
         base = {n: config.pop(n) for n in _BASE_ARGUMENTS if n in config and n not in parameters}
         if is_keras2(library):
             layer = cls(**config)
-            layer._name = base.get("name", layer.name)
+            layer._name = name = base.get("name", layer.name)
+            assert layer.name == name
             layer._set_dtype_policy(base.get("dtype", layer.dtype_policy))
         else:
             layer = cls(**library.saving.deserialize_keras_object(config))
