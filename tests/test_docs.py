@@ -12,7 +12,7 @@ import pytest
 from gradscope.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # One process a page, because importing TensorFlow takes longer than the examples.
 PRELUDE = """

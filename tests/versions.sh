@@ -26,5 +26,8 @@ before=$(versions)
 diff <(echo "$before") <(versions)
 
 exec "$bin/pytest" -q --numprocesses auto --maxprocesses 4 -k 'not random' \
-  tests/test_questions.py tests/engine/test_{losses,sites}.py tests/data/formats \
-  tests/models/loading/test_{formats,versions}.py tests/analysis/training/test_callback.py
+  tests/test_questions.py tests/engine/test_{losses,sites,second_derivatives}.py \
+  tests/data/{formats,test_orders.py} tests/models/loading/test_{formats,versions}.py \
+  tests/analysis/training/test_callback.py tests/display/test_notebook.py \
+  tests/cli/test_end_to_end.py::test_the_main_job_writes_plain_hdf5 \
+  tests/run/test_cluster.py::test_local_workers_are_quiet_keep_to_loopback_and_leave_nothing

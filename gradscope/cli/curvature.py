@@ -18,7 +18,7 @@ from gradscope.options import Matrix
 def curvature(**options: object) -> None:
     """The loss's largest curvatures, and each weight's trace.
 
-    Says which learning rates they allow. It takes some dozens of passes over the data, so a few
+    Says which learning rates they allow. It takes many passes over the data, so a few
     hundred rows are a good start. Writes <model>.curvature.h5.
 
     \b

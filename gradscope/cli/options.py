@@ -90,8 +90,8 @@ weights = click.option(
 method = click.option(
     "--method",
     type=click.Choice(get_args(Influence)),
-    help="Plain inner products (default), or the predicted effect of leaving an example out: with "
-    "the curvature approximated by EK-FAC, or solved for by conjugate gradients.",
+    help="Plain inner products (default), or those divided by the curvature, which EK-FAC "
+    "approximates and conjugate gradients solve for.",
 )
 damping = click.option(
     "--damping",
