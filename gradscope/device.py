@@ -41,14 +41,31 @@ def memory() -> int:
     """The bytes that one batch may take."""
     if not on_cpu():
         return _memory_limit("GPU") // 4  # the rest is for weights, and for kernels' workspaces
-    return min(_MOST_MAIN_MEMORY, machine.total_memory() // 8)
+    return min(_MOST_MAIN_MEMORY, host_memory())
+
+
+def host_memory() -> int:
+    """The bytes that one batch's results may take in main memory, wherever they were computed."""
+    return machine.total_memory() // 8
 
 
 @cache
 def _memory_limit(kind: str) -> int:
     from tensorflow.python.client.device_lib import list_local_devices
+    from tensorflow.python.eager.context import context
 
-    return next(int(d.memory_limit) for d in list_local_devices() if d.device_type == kind)
+    # Without the process's own settings, this would open every card and take its memory.
+    found = list_local_devices(context().config)
+    return next(int(d.memory_limit) for d in found if d.device_type == kind)
+
+
+def uses_tf32() -> bool:
+    """Whether products in float32 may be rounded to 10 bits, as NVIDIA's are from Ampere on."""
+    config = tf.config.experimental
+    cards = map(config.get_device_details, tf.config.get_visible_devices("GPU"))
+    return config.tensor_float_32_execution_enabled() and any(
+        card.get("compute_capability", (0, 0)) >= (8, 0) for card in cards
+    )
 
 
 @contextmanager

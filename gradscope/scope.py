@@ -20,7 +20,7 @@ from gradscope.engine.engine import Engine, clipping
 from gradscope.engine.graphs import outermost, rows_of, tensors_in, with_tensors
 from gradscope.engine.program import Program
 from gradscope.engine.request import Form, Request, Results
-from gradscope.errors import check_choice, check_positive
+from gradscope.errors import GradscopeError, check_choice, check_positive
 from gradscope.models.changes import Fingerprint
 from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
@@ -30,7 +30,7 @@ from gradscope.models.patterns import Patterns, choose_layers, choose_weights
 from gradscope.options import Matrix, Model, Reduction
 from gradscope.public import as_keywords, keyword_errors, public
 from gradscope.spec import check_reduction
-from gradscope.symbolic import stand_ins, symbolic_feed
+from gradscope.symbolic import as_symbolic, check_precision, stand_ins, symbolic_feed
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -197,11 +197,11 @@ class Scope:
                 self._fingerprint = Fingerprint(next(iter(self._engines.values())).names.everything)
 
     def _prepare(self, x: object, y: object, sample_weight: object) -> tuple[Engine, Feed]:
-        given = x, y, sample_weight
-        symbolic = any(map(tf.is_symbolic_tensor, tf.nest.flatten(given)))
+        check_precision()
+        symbolic = as_symbolic((x, y, sample_weight))
         with tf.init_scope():
             if symbolic:
-                x, y, sample_weight = stand_ins(given)
+                x, y, sample_weight = stand_ins(symbolic)
             elif (
                 (preprocessor := preprocessor_of(self._opened.model))
                 and not isinstance(x, dict)
@@ -213,7 +213,7 @@ class Scope:
             if not symbolic:
                 feed = engine.feed(check_batch(engine.signature, x, y, sample_weight))
         if symbolic:
-            feed = symbolic_feed(engine.signature, *given)
+            feed = symbolic_feed(engine.signature, *symbolic)
         if engine.structure.seeded:
             rows = tf.size(feed.index, tf.int64)
             feed = replace(feed, index=feed.index + (self._rows_seen.assign_add(rows) - rows))
@@ -245,6 +245,14 @@ class Scope:
         return results
 
     def _at_sites(self, engine: Engine, feed: Feed, request: Request) -> Tensors:
+        if not tf.executing_eagerly() and (
+            varying := engine.program(request, feed).plan.row.outputs.shapes
+        ):
+            raise GradscopeError(
+                "inside a tf.function, a Scope needs every size but the number of rows to be "
+                f"known, and the shape at '{next(iter(varying)).name}' depends on a row's values."
+                "\nCall the Scope outside the function."
+            )
         program = self._program(engine, engine.sized(request, [feed]), feed)
         found = {place.label: g for place, g in _in_parts(program, feed, None).sites.items()}
         self.missing = {place.label: why for place, why in program.plan.remarks.missing.items()}

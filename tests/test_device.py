@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager.wrap_function import VariableHolder, WrappedFunction
 
 import gradscope
-from gradscope import device
+from gradscope import device, machine
+from gradscope.engine import graphs
 from gradscope.engine.mapping import Mapped
 from tests import oracle
 from tests.building import classes, classifier, floats
@@ -34,18 +36,54 @@ def test_tf32_is_off_while_we_compute_and_restored_after():
     assert seen and not any(seen) and config.tensor_float_32_execution_enabled()
 
 
-def test_the_batch_size_follows_the_devices_memory(monkeypatch):
+def test_the_batch_size_follows_the_memory_of_device_and_host(monkeypatch):
     model = classifier(X, lambda L, x: L.Dense(50)(x))
     monkeypatch.setattr(device, "on_cpu", lambda: False)
     largest = []
-    for limit in (2**16, 2**30):
+    for limit, host in (2**16, 2**30), (2**30, 2**16), (2**30, 2**30):
+        monkeypatch.setattr(machine, "total_memory", lambda host=host: host)
         monkeypatch.setattr(device, "_memory_limit", lambda _, limit=limit: limit)
         sizes = []
         progress = SimpleNamespace(note=print, start=print, advance=sizes.append)
         result = gradscope.per_example(model, (X, Y), progress=progress)
         oracle.assert_all_close(result, oracle.per_example(model, X, Y))
         largest.append(max(sizes))
-    assert largest[0] < largest[1] == len(X)
+    assert max(largest[:2]) < largest[2] == len(X)
+
+
+def test_the_devices_memory_is_read_with_the_settings_of_the_process():
+    assert device._memory_limit("CPU") > 0
+
+
+def test_ids_are_checked_where_a_lookup_would_not(monkeypatch):
+    table = tf.Variable(floats(3, rows=2))
+    lookups = [  # each with the first id that is too large
+        (lambda ids: tf.gather(table, ids), 2),
+        (lambda ids: tf.gather(2 * table, ids, axis=-1), 3),
+        (lambda ids: tf.gather_nd(2 * table, tf.pad(ids[:, None], [(0, 0), (1, 0)])), 3),
+    ]
+    monkeypatch.setattr(device, "on_cpu", lambda: False)
+    for lookup, size in lookups:
+        traced = graphs.Traced(lookup, np.int32([0]), None)
+        [check] = [op.inputs[0] for op in traced.graph.get_operations() if op.type == "Assert"]
+        # A CPU's own kernel raises too, so the check runs without it.
+        graph = traced.graph
+        passes = WrappedFunction(graph, VariableHolder(None)).prune(graph.inputs[0], check)
+        found = [bool(passes(tf.constant([0, n]))) for n in (-1, 0, size - 1, size)]
+        assert found == [False, True, True, False]
+
+
+def test_tf32_is_refused_where_it_cannot_be_turned_off(monkeypatch):
+    scope = gradscope.Scope(classifier(X, lambda _, x: x))
+    config = tf.config.experimental
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["a card"])
+    monkeypatch.setattr(config, "get_device_details", lambda _: {"compute_capability": (8, 6)})
+    monkeypatch.setattr(device, "_memory_limit", lambda _: 2**30)
+    with pytest.raises(gradscope.GradscopeError, match="enable_tensor_float_32_execution"):
+        tf.function(scope.norms)(X, Y)
+    want = scope.norms(X, Y)["head.kernel"]
+    with device.full_precision():
+        oracle.assert_close(tf.function(scope.norms)(X, Y)["head.kernel"], want)
 
 
 @pytest.fixture

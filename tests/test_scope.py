@@ -10,6 +10,7 @@ from keras import layers
 import gradscope
 from tests import oracle
 from tests.building import chain, classes, classifier, floats, ids
+from tests.engine.test_every_form import Own
 
 X, Y = floats(6), classes()
 METHODS = ["aggregate", "per_example", "norms", "intermediate", "input_gradients"]
@@ -68,6 +69,44 @@ def test_rows_of_unknown_length_are_refused_inside_a_function():
     scope = gradscope.Scope(classifier(X, lambda _, x: x))
     with pytest.raises(gradscope.GradscopeError, match="Pad the rows"):
         tf.function(scope.norms).get_concrete_function(tf.TensorSpec((5, None)), tf.constant(Y))
+    with pytest.raises(gradscope.GradscopeError, match="Pad the rows"):
+        tf.function(scope.norms)(tf.RaggedTensor.from_tensor(X, [6, 5, 4, 3, 2]), Y)
+
+
+def in_function(method, *arrays):
+    return tf.function(lambda *given: [*method(*given).values()])(*arrays)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 1, 3, 1), (1, 2, 1, 1, 1, 1, 1, 3)])
+def test_a_kernels_limit_on_axes_is_met_inside_a_function(shape):
+    def padded(x):
+        mode = "REFLECT" if len(shape) == 5 else None
+        x = tf.reshape(x, (-1, *shape[1:]))
+        return tf.pad(x, [(0, n // 2) for n in shape], mode) if mode else x[:, ::-1, ..., ::2]
+
+    model = classifier(X, lambda L, x: Own(padded)(L.Dense(6, "tanh")(x)))
+    scope = gradscope.Scope(model)
+    got = in_function(scope.per_example, X, Y)
+    oracle.assert_all_close(dict(enumerate(got)), oracle.per_example(model, X, Y))
+    assert set(scope.methods.values()) == {"loop"}
+
+
+def test_ids_and_labels_are_checked_inside_a_function():
+    x = ids(4).astype("float32")
+    scope = gradscope.Scope(classifier(x, lambda L, x: L.Embedding(12, 2)(x)))
+    norms = tf.function(scope.norms)
+    for wrong in (x - 1, 1.0 * Y), (x + 0.5, 1.0 * Y), (x, Y / 2):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="whole numbers from 0 to"):
+            norms(*wrong)
+
+
+def test_rows_in_a_variable_are_read_at_every_call():
+    model, x = classifier(X, lambda _, x: x), tf.Variable(X)
+    scope = gradscope.Scope(model)
+    kernel = tf.function(lambda: scope.per_example(x, Y)["head.kernel"])
+    kernel()
+    x.assign(2 * X)
+    oracle.assert_close(kernel(), oracle.per_example(model, 2 * X, Y)[0])
 
 
 def load_other_statistics(model, tmp_path):

@@ -31,8 +31,8 @@ def shapes(
         if data is not None:
             raise
         raise GradscopeError(
-            f"{error.seen}\nThose rows were made up, as there is no data. Give DATA: a few real "
-            "rows are enough."
+            f"{error.seen}\nThose rows were made up, as there is no data. If the model needs other "
+            "sizes or values, give DATA: a few real rows are enough."
         ) from error
 
 
@@ -70,7 +70,13 @@ def _entries(setup: Setup, patterns: Patterns, writer: Writer, real: bool) -> li
     reasons |= program.plan.remarks.no_gradient
     batch = setup.first(setup.options["batch_size"] or program.batch_size)
     batch = batch.take(slice(1)) if batch.lengths else batch
-    results = engine.as_one_batch(chosen, engine.feed(batch))
+    try:
+        results = engine.as_one_batch(chosen, engine.feed(batch))
+    except ModelFailed:
+        program(engine.feed(batch))  # fails too, unless the model takes only one row at a time
+        batch = batch.take(slice(1))
+        results = engine.as_one_batch(chosen, engine.feed(batch))
+        writer.note("The model failed on several rows together, so the batch is one row.")
 
     entries = []
     for name, weight in engine.names.weights.items():
@@ -94,7 +100,8 @@ def _entries(setup: Setup, patterns: Patterns, writer: Writer, real: bool) -> li
 def _slices(shape: tuple[int, ...], indices: np.ndarray, rows: int, real: bool) -> dict[str, Any]:
     values = (len(indices), *shape[1:])
     unique = len(np.unique(indices))
-    count = f"{rows} rows × {len(indices) // rows} ids" if len(indices) % rows == 0 else "the batch"
+    by_row = rows > 1 and len(indices) % rows == 0
+    count = f"{rows} rows × {len(indices) // rows} ids" if by_row else "the batch"
     touched = (
         f"Those {len(indices):,} lookups touch {unique:,} of the table's {shape[0]:,} rows"
         if real

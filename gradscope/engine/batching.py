@@ -1,7 +1,8 @@
 """How each common operation of one row runs on many rows.
 
 A rule takes the operation and its inputs, of which at least one is `Batched`. It returns results
-with the row as a new first axis, or `Batched` ones, or None to leave the case to tf.vectorized_map.
+with the row as a new first axis, or `Batched` ones, or None to have the operation run `alone`.
+tests/engine/test_vectorize.py fails for a rule that none of its cases uses.
 """
 
 import math
@@ -15,6 +16,7 @@ import tensorflow as tf
 
 from gradscope.engine import graphs
 from gradscope.engine.convolution import FILTER_GRADIENTS, Convolution
+from gradscope.engine.factors import summed_by
 from gradscope.engine.graphs import Shape, remake
 
 
@@ -67,15 +69,9 @@ def _aligned(value: Value, rank: int) -> Shape:
 
 def _reshape(op: tf.Operation, x: Value, *rest: Value) -> Result:
     shape = op.outputs[0].shape
-    if not isinstance(x, Batched):
+    if not isinstance(x, Batched) or not shape.is_fully_defined():
         return None
-    if op.type == "Reshape" and isinstance(rest[0], np.ndarray):
-        shape = tf.TensorShape(np.broadcast_to(0, x.shape).reshape(rest[0]).shape)
-    elif op.type == "ExpandDims" and isinstance(rest[0], np.ndarray):
-        shape = tf.TensorShape(np.expand_dims(np.broadcast_to(0, x.shape), rest[0].item()).shape)
-    elif op.type == "EnsureShape":
-        return x
-    return x.holding(x.tensor, shape) if shape.is_fully_defined() else None
+    return x.holding(x.tensor, shape)
 
 
 def _elementwise(op: tf.Operation, *inputs: Value) -> Result:
@@ -106,11 +102,11 @@ def _folding(places: Sequence[int], op: tf.Operation, *inputs: Value) -> Result:
     """An operation whose inputs at these places are batches already, of images for example."""
     if any(isinstance(x, Batched) for n, x in enumerate(inputs) if n not in places):
         return None
+    if len({tuple(inputs[place].shape[:1]) for place in places}) > 1:  # one is broadcast
+        return None
     views, count = list(inputs), _first(inputs).count
     for place in places:
         views[place] = (x := batched(inputs[place], count)).folded
-    if len(x.shape) < 2 and len(places) == 1:
-        return None
     if places[0] == 0:
         results = remake(op, views)
     else:  # a gradient, whose first input is the shape of its result
@@ -122,10 +118,22 @@ def _folding(places: Sequence[int], op: tf.Operation, *inputs: Value) -> Result:
     return [x.holding(result, (x.shape[0], *result.shape[1:])) for result in results]
 
 
-def _bias_gradient(op: tf.Operation, g: Batched) -> Result:
+def _softmax(op: tf.Operation, x: Batched) -> Result:
+    return x.holding(remake(op, [x.folded if x.shape[1:] else x.stacked])[0], x.shape)
+
+
+def _bias(op: tf.Operation, x: Value, bias: Value) -> Result:
+    """Keras's `add` takes any vector for a bias, so it may differ from row to row."""
+    if not isinstance(bias, Batched):
+        return _folding([0], op, x, bias)
     if op.get_attr("data_format") != b"NHWC":
         return None
-    return _reduced(tf.reduce_sum, g, range(len(g.shape) - 1))
+    return batched(x, bias.count).stacked + bias.view(*_aligned(bias, len(x.shape)))
+
+
+def _bias_gradient(op: tf.Operation, g: Batched) -> Result:
+    channels = len(g.shape) - 1 if op.get_attr("data_format") == b"NHWC" else 1
+    return _reduced(tf.reduce_sum, g, [axis for axis in range(len(g.shape)) if axis != channels])
 
 
 def _reduce(op: tf.Operation, x: Value, axes: Value) -> Result:
@@ -222,6 +230,28 @@ def _gather(op: tf.Operation, table: Value, ids: Value, *rest: Value) -> Result:
     return remake(op, [table.stacked, ids, axis % len(table.shape) + 1], batch_dims=depth)
 
 
+def _with_row(places: Batched) -> tf.Tensor:
+    """The indices of a GatherNd or ScatterNd, each after the number of its row."""
+    rows = tf.cast(tf.range(places.count), places.tensor.dtype)
+    rows = tf.reshape(rows, (-1, *[1] * len(places.shape)))
+    return tf.concat([rows + tf.zeros_like(places.stacked[..., :1]), places.stacked], -1)
+
+
+def _gather_nd(op: tf.Operation, table: Value, places: Value) -> Result:
+    places = batched(places, _first([table, places]).count)
+    if isinstance(table, Batched):
+        return remake(op, [table.stacked, _with_row(places)])
+    return remake(op, [table, places.stacked])
+
+
+def _scatter_nd(op: tf.Operation, places: Value, values: Value, shape: Value) -> Result:
+    if not isinstance(shape, np.ndarray):
+        return None
+    places, values = (batched(x, _first([places, values]).count) for x in (places, values))
+    sizes = tf.stack([tf.cast(places.count, op.inputs[0].dtype), *shape.tolist()])
+    return remake(op, [_with_row(places), values.stacked, sizes])
+
+
 def _matmul(op: tf.Operation, a: Value, b: Value) -> Result:
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     turn_a, turn_b = map(op.get_attr, flags)
@@ -278,14 +308,27 @@ def _convolve(op: tf.Operation, x: Value, kernel: Value) -> Result:
     return _folding([0], op, x, kernel) if result is None else x.holding(result, shape)
 
 
-def _draw(op: tf.Operation, *inputs: Value) -> Result:
-    """Random numbers from each row's own seed. The loop is traced once for each shape."""
-    if not all(isinstance(value, Batched | np.ndarray) for value in inputs):
+def _blocks(op: tf.Operation, x: Value, block: Value, margins: Value) -> Result:
+    """SpaceToBatchND or its inverse. The rows are one more axis of space, in blocks of 1."""
+    if not (isinstance(x, Batched) and _arrays(block, margins)):
         return None
-    fixed = tuple(
-        None if isinstance(x, Batched) else (x.shape, *x.ravel().tolist()) for x in inputs
-    )
-    key = op.type, fixed, *(t.dtype for t in [*op.inputs, *op.outputs])
+    order = [1, 0, *range(2, len(x.shape) + 1)]
+    sizes = _before(1)(np.asarray(block)), _before(0)(np.asarray(margins))
+    return tf.transpose(remake(op, [tf.transpose(x.stacked, order), *sizes])[0], order)
+
+
+def _segment_sum(op: tf.Operation, values: Value, ids: Value, size: Value) -> Result:
+    if not isinstance(size, np.ndarray):
+        return None
+    values, ids = (batched(x, _first([values, ids]).count) for x in (values, ids))
+    places = tf.cast(ids.view(positions := math.prod(ids.shape)), tf.int64)
+    # An id that is too large must stay an error, and not land in the next row.
+    places = tf.where(places < size.item(), places, tf.cast(ids.count, tf.int64) * size.item())
+    return summed_by(places, values.view(positions, *values.shape[len(ids.shape) :]), size.item())
+
+
+def alone(op: tf.Operation, inputs: Sequence[Value], count: tf.Tensor) -> list[tf.Tensor]:
+    """Any operation, once for each row. It never sees two rows, so it cannot mix them."""
 
     def one(rows: list[tf.Tensor]) -> list[tf.Tensor]:
         given = iter(rows)
@@ -294,18 +337,25 @@ def _draw(op: tf.Operation, *inputs: Value) -> Result:
     def loop(*rows: tf.Tensor) -> list[tf.Tensor]:
         return tf.map_fn(one, list(rows), fn_output_signature=[t.dtype for t in op.outputs])
 
-    loops = graphs.current_graph().get_collection_ref(key)
+    rows = [x.stacked for x in inputs if isinstance(x, Batched)] or [tf.range(count)]
+    if op.op_def.is_stateful or not all(isinstance(x, Batched | np.ndarray) for x in inputs):
+        return loop(*rows)
+    # A loop is slow to trace, and a model repeats its operations: dropout's draws, for example.
+    fixed = [None if isinstance(x, Batched) else (x.shape, *x.ravel().tolist()) for x in inputs]
+    attributes = sorted((name, str(value)) for name, value in op.node_def.attr.items())
+    loops = graphs.current_graph().get_collection_ref((op.type, *fixed, *attributes))
     loops[:] = loops or [tf.function(loop, autograph=False)]
-    return loops[0](*(value.stacked for value in inputs if isinstance(value, Batched)))
+    return list(loops[0](*rows))
 
 
 _ELEMENTWISE = """
-    Abs Add AddV2 AsString BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics Cos Div
-    DivNoNan Elu Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual IsFinite
-    IsInf IsNan LeakyRelu Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum
-    Mul MulNoNan Neg NotEqual Pow RealDiv Reciprocal Relu Relu6 Round Rsqrt SelectV2 Selu Sigmoid
-    Sign Sin Softplus Softsign Sqrt Square SquaredDifference StringToHashBucketFast Sub Tanh Xdivy
-    Xlog1py Xlogy
+    Abs Acos Acosh Add AddV2 AsString Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor
+    Bucketize Cast Ceil CheckNumerics Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu
+    Equal Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Imag IsFinite IsInf
+    IsNan LeakyRelu Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum
+    Mul MulNoNan Neg NotEqual Pow Real RealDiv Reciprocal Relu Relu6 Rint Round Rsqrt SelectV2 Selu
+    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Square SquaredDifference StringToHashBucketFast Sub
+    Tan Tanh TruncateMod Xdivy Xlog1py Xlogy
 """
 _SAME_SHAPES = """
     AddN EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad Select SeluGrad
@@ -313,21 +363,29 @@ _SAME_SHAPES = """
 """
 _FOLDING = {
     (0,): """
-        AvgPool AvgPool3D BiasAdd Conv3D DepthToSpace DepthwiseConv2dNative LogSoftmax
-        MaxPool MaxPool3D ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad Softmax
+        AvgPool AvgPool3D Conv3D DepthToSpace DepthwiseConv2dNative ExtractImagePatches LRN
+        MaxPool MaxPool3D ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad
         SpaceToDepth
     """,
     (0, 1): "ResizeBilinearGrad SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
-    (0, 1, 2): "MaxPool3DGrad MaxPoolGrad",
+    (0, 1, 2): "LRNGrad MaxPool3DGrad MaxPoolGrad MaxPoolGradGrad",
     (1,): "AvgPool3DGrad AvgPoolGrad",
     (2,): "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
 }
+_AXIS_LAST = "ArgMax ArgMin ConcatV2 Cumprod Cumsum ReverseV2"
+_LAST_AXES = "Bitcast Cholesky FFT FFT2D IFFT IFFT2D MatrixDeterminant MatrixInverse MatrixSolve"
 _SHIFTING: dict[str, dict[int, Callable[[np.ndarray], np.ndarray]]] = {
-    **{name: {-1: _after_rows} for name in ("ArgMax", "ArgMin", "ConcatV2", "Cumsum", "ReverseV2")},
-    "MirrorPad": {1: _before(0)},
+    **{name: {-1: _after_rows} for name in _AXIS_LAST.split()},
+    **{name: {} for name in _LAST_AXES.split()},
+    **{name: {1: np.asarray} for name in ("IRFFT", "RFFT", "TopKV2")},
+    **{name: {1: _before(0)} for name in ("MirrorPad", "MirrorPadGrad", "Pad")},
+    "MatrixBandPart": dict.fromkeys((1, 2), np.asarray),
+    "MatrixDiagPartV3": dict.fromkeys((1, 2), np.asarray),
+    "MatrixDiagV3": dict.fromkeys((1, 2, 3, 4), np.asarray),
     "OneHot": dict.fromkeys((1, 2, 3), np.asarray),
     "Pack": {},
-    "Pad": {1: _before(0)},
+    "PadV2": {1: _before(0), 2: np.asarray},
+    "Roll": {1: np.asarray, 2: _after_rows},
     "Slice": {1: _before(0), 2: _before(-1)},
     "Split": {0: _after_rows},
     "SplitV": {1: np.asarray, 2: _after_rows},
@@ -336,7 +394,7 @@ _SHIFTING: dict[str, dict[int, Callable[[np.ndarray], np.ndarray]]] = {
 }
 
 RULES: dict[str, Callable[..., Result]] = {
-    **dict.fromkeys(graphs.RESHAPING_OPS, _reshape),
+    **dict.fromkeys(graphs.RESHAPING_OPS - {"Identity"}, _reshape),
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(_SAME_SHAPES.split(), _same_shapes),
     **{name: partial(_folding, at) for at, names in _FOLDING.items() for name in names.split()},
@@ -346,11 +404,16 @@ RULES: dict[str, Callable[..., Result]] = {
     **dict.fromkeys(FILTER_GRADIENTS, _filter_gradient),
     **dict.fromkeys(["GatherV2", "ResourceGather"], _gather),
     **dict.fromkeys(["StridedSlice", "StridedSliceGrad"], _strided),
-    **{f"StatelessRandom{name}": _draw for name in ("GetKeyCounter", "NormalV2", "UniformV2")},
+    **dict.fromkeys(["BatchToSpaceND", "SpaceToBatchND"], _blocks),
+    **dict.fromkeys(["LogSoftmax", "Softmax"], _softmax),
+    "BiasAdd": _bias,
     "BiasAddGrad": _bias_gradient,
     "BroadcastTo": _broadcast,
     "Conv2D": _convolve,
     "Einsum": _einsum,
+    "GatherNd": _gather_nd,
     "LookupTableFindV2": _lookup,
+    "ScatterNd": _scatter_nd,
     "Transpose": _transpose,
+    "UnsortedSegmentSum": _segment_sum,
 }

@@ -1,4 +1,4 @@
-"""The batch size that fits the device's memory."""
+"""The batch size that fits the device's memory, and whose results fit the host's."""
 
 import math
 from collections.abc import Iterable
@@ -53,7 +53,8 @@ def batch_size(plan: Plan, request: Request) -> int:
         formed.append(0 if is_table else min(size, 2 * factors))
     # Results are held three times: being computed, waiting, and being written.
     needed = working_bytes(plan) + max(formed) + 3 * kept
-    return max(1, min(MOST_ROWS, device.memory() // (needed + 1)))
+    fitting = device.memory() // (needed + 1), device.host_memory() // (3 * kept + 1)
+    return max(1, min(MOST_ROWS, *fitting))
 
 
 def _bytes(tensors: Iterable[tf.Tensor]) -> int:

@@ -3,13 +3,20 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import is_dataclass
 from functools import cache, partial
+from threading import get_ident
 from typing import Generic, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import function_context
+
+from gradscope import device
+from gradscope.models.shadow import Shadows
 
 Tree = TypeVar("Tree")  # dicts, tuples, lists and dataclasses, with tensors among their leaves
 Out = TypeVar("Out")
@@ -21,6 +28,7 @@ RESHAPING_OPS = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze", "Ensu
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+_LOOKUPS = frozenset({"GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd"})
 
 
 def map_tensors(function: Callable[[tf.Tensor], object], tree: Tree) -> Tree:
@@ -53,14 +61,25 @@ def with_tensors(tree: Tree, tensors: Iterable[object]) -> Tree:
 
 
 class Traced(Generic[Tree, Out]):
-    """A function traced once, for a number of rows or for any. Axis 0 of each input is the row."""
+    """A function traced once, for a number of rows or for any. Axis 0 of each input is the row.
+
+    `ours` says that the function runs none of the user's Python.
+    """
 
     def __init__(
-        self, function: Callable[[Tree], Out], like: Tree, rows: int | None, xla: bool = False
+        self,
+        function: Callable[[Tree], Out],
+        like: Tree,
+        rows: int | None,
+        xla: bool = False,
+        ours: bool = False,
     ) -> None:
         def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
             self.inputs = with_tensors(like, tensors)
-            self.outputs = function(self.inputs)
+            with nullcontext() if ours else _own_traces():
+                self.outputs = function(self.inputs)
+            if not device.on_cpu():
+                _check_lookups(tensors_in(self.outputs))
             return tensors_in(self.outputs)
 
         specs = [tf.TensorSpec((rows, *t.shape[1:]), t.dtype) for t in tensors_in(like)]
@@ -70,6 +89,58 @@ class Traced(Generic[Tree, Out]):
 
     def __call__(self, inputs: Tree) -> Out:
         return with_tensors(self.outputs, self.function(*tensors_in(inputs)))
+
+    def unoptimised(self, inputs: Tree) -> Out:
+        """For a graph that runs once or twice: optimising it would take longer than it saves."""
+        thread = context.context()
+        before = thread.function_call_options
+        config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        thread.function_call_options = context.FunctionCallOptions(config_proto=config)
+        try:
+            return self(inputs)
+        finally:
+            thread.function_call_options = before
+
+
+@contextmanager
+def _own_traces() -> Iterator[None]:
+    """Have every tf.function traced afresh, under a key that no later call will use.
+
+    Layers run differently while we trace. A trace that was kept for the user would change their
+    training, and one of theirs would hide those layers from us.
+    """
+    usual, key, thread = function_context.make_function_context, object(), get_ident()
+
+    def keyed(*arguments: object) -> object:
+        found = usual(*arguments)
+        return found._replace(context=(found.context, key)) if get_ident() == thread else found
+
+    with Shadows() as shadows:
+        shadows.set(function_context, make_function_context=keyed)
+        yield
+
+
+def _check_lookups(results: Sequence[tf.Tensor]) -> None:
+    """For an id out of range, a CPU raises an error and a GPU gives zeros."""
+    lookups = (op for op in upstream(results) if op.type in _LOOKUPS)
+    if checks := [ids_in_range(op) for op in sorted(lookups, key=lambda op: op.name)]:
+        message = "an id is not in [0, the size of its table)"
+        tf.raw_ops.Assert(condition=tf.reduce_all(checks), data=[message])
+
+
+def ids_in_range(lookup: tf.Operation) -> tf.Tensor:
+    table, ids, *axis = lookup.inputs
+    if table.dtype == tf.resource:
+        shape = tf.raw_ops.VariableShape(input=table, out_type=tf.int64)
+    else:
+        shape = tf.shape(table, tf.int64)
+    if lookup.type.endswith("Nd"):
+        sizes = shape[: tf.shape(ids)[-1]]
+    else:
+        sizes = shape[axis[0] if axis else lookup.get_attr("batch_dims")]
+    ids = tf.cast(ids, tf.int64)
+    return tf.reduce_all((ids >= 0) & (ids < sizes))
 
 
 def outermost(function: Callable[[], Out]) -> Out:

@@ -6,6 +6,7 @@ Compiling takes a second or more, so it waits until a program is known to run ma
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -26,9 +27,9 @@ _UNSUITED = ("Conv", "Pool", "Assert", "CheckNumerics", "Random", "Scatter")
 
 
 class Compiled:
-    def __init__(self, traced: Traced[Feed, Results], size: int, rows: int) -> None:
-        self._size, self._rows = size, rows
-        self._traced = Traced(traced, traced.inputs, size, xla=True)
+    def __init__(self, run: Callable[[Feed], Results], like: Feed, size: int) -> None:
+        self._size, self._rows = size, len(like)
+        self._traced = Traced(run, like, size, xla=True, ours=True)
 
     def suits(self, rows: int) -> bool:
         return self._size < 2 * rows <= 8 * self._rows
@@ -50,14 +51,14 @@ class Compiled:
 
 
 def compiled(
-    objective: Objective, plan: Plan, request: Request, traced: Traced[Feed, Results], feed: Feed
+    objective: Objective, plan: Plan, request: Request, run: Callable[[Feed], Results], feed: Feed
 ) -> Compiled | None:
     """For batches like this one. None where XLA would not help, or cannot take an operation."""
     if not _suited(objective, plan, request):
         return None
     weights = objective.network.names.weights.values()
     weight_bytes = 4 * sum(math.prod(weight.shape) for weight in weights)
-    found = Compiled(traced, _size(len(feed), budget.working_bytes(plan), weight_bytes), len(feed))
+    found = Compiled(run, feed, _size(len(feed), budget.working_bytes(plan), weight_bytes))
     try:
         found(rows_of(feed, 0, 1))
     except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):

@@ -39,11 +39,13 @@ class Program:
 
     def compile(self, feed: Feed, most: int | None = None) -> None:
         """Get ready for many batches of these rows, or of `most`, where XLA would be faster."""
+        if not self._mapped.is_settled:
+            self(rows_of(feed, 0, 2))
         if not self._tried_compiling and not self.why_loop:
             self._tried_compiling, feed = True, rows_of(feed, 0, most or len(feed))
             with explained("the gradient cannot be computed"):
                 self._compiled = microbatches.compiled(
-                    self.objective, self.plan, self.request, self._mapped.traced, feed
+                    self.objective, self.plan, self.request, self._mapped, feed
                 )
 
     @property

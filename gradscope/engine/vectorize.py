@@ -1,8 +1,10 @@
 """Running the graph of one row on many rows, so that no row can see another.
 
-The graph is rebuilt operation by operation, with one more axis. tf.vectorized_map does that for a
-whole graph, but is slow to trace and cannot take a recurrent layer. So the common operations have a
-rule in batching.py, and each of the others goes through tf.vectorized_map alone.
+The graph is rebuilt operation by operation, with one more axis. The common operations have a rule
+in batching.py, and each of the others runs once for each row. tf.vectorized_map is never used: it
+is slow to trace, and some of its own rules mix rows, such as Roll's on a negative axis.
+
+A graph that is read here may be the user's own, so nothing is ever written to one.
 """
 
 import math
@@ -13,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.engine import graphs
-from gradscope.engine.batching import RULES, Batched, Value, batched
+from gradscope.engine.batching import RULES, Batched, Value, alone, batched
 from gradscope.engine.graphs import Out, Traced, Tree, tensors_in, with_tensors
 
 _ROWWISE = "gradscope_rowwise"
@@ -80,14 +82,13 @@ def _convert(
             convert = partial(_call_rowwise, whole[op]) if op in whole else _convert_op
             try:
                 results = convert(op, given, count)
+            except NotVectorizable as error:  # about a copy of it, or what it calls
+                raise NotVectorizable(op, error.what) from error
             except (ValueError, TypeError, NotImplementedError) as error:
                 raise NotVectorizable(
                     op, f"an operation {op.type} that cannot take rows"
                 ) from error
-            for tensor, result in zip(op.outputs, results, strict=True):
-                if isinstance(result, Batched):
-                    tensor.set_shape(result.shape)  # we may know more than TensorFlow inferred
-                values[id(tensor)] = result
+            values.update(zip(map(id, op.outputs), results, strict=True))
     for check in checks:
         passed = tf.reduce_all(batched(values[id(check)], count).tensor)
         tf.raw_ops.Assert(condition=passed, data=["one of the model's assertions failed"])
@@ -97,20 +98,25 @@ def _convert(
 def _convert_op(op: tf.Operation, inputs: list[Value], count: tf.Tensor) -> Sequence[Value]:
     if op.type == "Const":
         return [np.asarray(tf.get_static_value(op.outputs[0]), op.outputs[0].dtype.as_numpy_dtype)]
-    if op.type in graphs.SHAPE_OPS and _known(op.inputs):
-        return [_from_shape(op, tuple(tensor.shape)) for tensor in op.inputs]
     if op.type in ("Identity", "IdentityN", "PreventGradient", "StopGradient"):
         return inputs
     if op.type in graphs.CALLS:
         return _call(op, inputs, count)
-    _check(op)
+    if op.type not in graphs.SHAPE_OPS:
+        _check(op)
+    if not _known(op.inputs if op.type in graphs.SHAPE_OPS else [*op.inputs, *op.outputs]):
+        op = _with_shapes(op, inputs)
+    if op.type in graphs.SHAPE_OPS and _known(op.inputs):
+        return [_from_shape(op, tuple(tensor.shape)) for tensor in op.inputs]
     rows = [value for value in inputs if isinstance(value, Batched)]
     # An operation with state but no resource, such as tf.random's, gives each row its own result.
     if not rows and not (op.op_def.is_stateful and tf.resource not in _dtypes(op)):
         return _shared(op, inputs)
     rule = RULES.get(op.type) if rows else None
     results = rule(op, *inputs) if rule else None
-    results = _mapped(op, inputs, count) if results is None else tf.nest.flatten(results)
+    if results is None and not _known(op.outputs):
+        raise NotVectorizable(op, "a shape that depends on the row's values")
+    results = alone(op, inputs, count) if results is None else tf.nest.flatten(results)
     for number, (result, tensor) in enumerate(zip(results, op.outputs, strict=True)):
         if not isinstance(result, Batched):
             result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape))
@@ -143,27 +149,28 @@ def _shared(op: tf.Operation, inputs: list[Value]) -> Sequence[Value]:
     return results
 
 
-def _mapped(op: tf.Operation, inputs: list[Value], count: tf.Tensor) -> list[tf.Tensor]:
-    def one(row: dict[int, tf.Tensor]) -> list[tf.Tensor]:
-        return graphs.remake(op, [row.get(n, value) for n, value in enumerate(inputs)])
+def _with_shapes(op: tf.Operation, inputs: Sequence[Value | None]) -> tf.Operation:
+    """A copy in a graph of its own, with the shapes that follow from the inputs of one row."""
 
-    rows = {n: value.stacked for n, value in enumerate(inputs) if isinstance(value, Batched)}
-    if not _known(op.outputs):
-        raise NotVectorizable(op, "a shape that depends on the row's values")
-    return list(tf.vectorized_map(one, rows or {-1: tf.range(count)}, warn=False))
+    def stand_in(value: Value | None, tensor: tf.Tensor) -> tf.Tensor:
+        if isinstance(value, np.ndarray) and value.size <= _LARGEST_EVALUATED:
+            return tf.constant(value, tensor.dtype)
+        shape = tensor.shape.merge_with(None if value is None else value.shape)
+        return tf.raw_ops.Placeholder(dtype=tensor.dtype, shape=shape)
+
+    attributes = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
+    with tf.Graph().as_default() as graph:
+        given = list(map(stand_in, inputs, op.inputs))
+        copy = graph.create_op(op.type, given, [t.dtype for t in op.outputs], attrs=attributes)
+    for own, tensor in zip(copy.outputs, op.outputs, strict=True):
+        own.set_shape(tensor.shape)
+    return copy
 
 
 def _call(op: tf.Operation, inputs: list[Value], count: tf.Tensor) -> Sequence[Value]:
     """A nested tf.function. Keras has XLA compile the convolutions that a CPU has no kernel for."""
     graph = graphs.called(op)
-    outputs = graph.outputs[: len(op.outputs)]
-
-    def convert() -> list[Value]:
-        try:
-            return _convert(graph, inputs, outputs, count)
-        except NotVectorizable as error:
-            raise NotVectorizable(op, error.what) from error
-
+    convert = partial(_convert, graph, inputs, graph.outputs[: len(op.outputs)], count)
     if not ("_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")):
         return convert()
     return _compiled(convert, count)
@@ -194,9 +201,10 @@ def _call_rowwise(
         batched(value, count).folded if spec.shape[0] is None else tf.convert_to_tensor(value)
         for value, spec in zip(inputs, specs, strict=False)
     ]
+    own = inputs[0].shape[0]  # a layer may see a row as several
     return [
-        Batched(result, tuple(tensor.shape), count) if result.shape[0] is None else result
-        for result, tensor in zip(function(*arguments), op.outputs, strict=True)
+        Batched(result, (own, *result.shape[1:]), count) if result.shape[0] is None else result
+        for result in function(*arguments)
     ]
 
 
