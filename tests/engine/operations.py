@@ -93,6 +93,8 @@ RAW = {
     "cross-entropy": lambda x: tf.raw_ops.SoftmaxCrossEntropyWithLogits(
         features=x[0, 0], labels=tf.nn.softmax(x[0, 1])
     )[0],
+    "activations": lambda x: tf.nn.elu(x) * tf.nn.selu(x) * tf.nn.softsign(x) * tf.nn.leaky_relu(x),
+    "patches": lambda x: tf.image.extract_patches(x, (1, 2, 2, 1), [1] * 4, [1] * 4, "SAME"),
     "whole numbers": lambda x: tf.bitwise.bitwise_xor(order(x) & 1, order(x) | 2),
     "fused arithmetic": lambda x: (
         tf.raw_ops.Div(x=tf.math.xlog1py(x, x**2), y=tf.math.rint(x**2 + 1))
@@ -101,7 +103,9 @@ RAW = {
         + tf.math.erfc(tf.ensure_shape(x, X[:1].shape))
         + tf.math.reciprocal(tf.raw_ops.Add(x=2.0, y=x**2))
     ),
-    "complex numbers": lambda x: tf.abs(tf.signal.fft2d(tf.signal.fft(tf.complex(x, x**2)))),
+    "complex numbers": lambda x: tf.abs(
+        tf.signal.fft2d(tf.math.conj(tf.signal.fft(tf.complex(x, x**2))))
+    ),
     "widening product": lambda x: tf.raw_ops.BatchMatMulV3(x=x, y=x, Tout=x.dtype, adj_y=True),
     "nested function": tf.function(lambda x: tf.sin(x) @ MATRIX),
 }
@@ -156,7 +160,7 @@ AXES = {
     **along([-2], "split", lambda f, x, axis: f(x, x.shape[axis], axis=axis)[-1]),
     **along([-1, -2], "take", lambda f, x, axis: f(x, ops.argmax(x) % 2 - 1, axis=axis)),
     **along([-2], "take_along_axis", lambda f, x, axis: f(x, ops.argsort(x, axis), axis)),
-    **along([-1, -3], "one_hot", lambda f, x, axis: f(ops.argmax(x, -1), 3, axis=axis)),
+    **along([-1, 1], "one_hot", lambda f, x, axis: f(ops.argmax(x, -1), 3, axis=axis)),
     **named("moveaxis swapaxes", lambda f, x: f(x, -1, -3)),
     **named("diagonal trace", lambda f, x: f(x, axis1=-1, axis2=-2)),
     **named("ravel transpose tril triu", lambda f, x: f(x)),

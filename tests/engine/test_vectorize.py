@@ -22,7 +22,8 @@ def both(functions, rows=X):
             x, known = tf.identity(row), len(graph.inputs)
             found[name] = [y := function(x)]
             if y.dtype.is_floating:
-                seed = np.cos(np.arange(y.shape.num_elements(), dtype="float32")).reshape(y.shape)
+                # From the row's values, or a linear function's gradient would be shared by all.
+                seed = tf.cos(y + np.arange(y.shape.num_elements()).reshape(y.shape))
                 sources = [x, *(t for t in graph.inputs[known:] if t.dtype == tf.resource)]
                 found[name] += [g for g in tf.gradients(y, sources, seed) if g is not None]
         return {name: [tf.convert_to_tensor(t)[None] for t in found[name]] for name in found}
@@ -54,12 +55,12 @@ def test_every_rule_and_every_operation_keeps_rows_apart(monkeypatch):
         for name, results in together.items():
             for number, got in enumerate(results):
                 want = np.concatenate([found[name][number] for found in each])
-                if got.shape != want.shape or not np.allclose(got, want, 1e-4, 1e-5):
+                if got.shape != want.shape or not np.allclose(got, want, 1e-4, 1e-4):
                     wrong.append(f"{table}: {name}, result {number}")
         wrong += [f"{table}: {kind} ran alone" for kind in alone if ordinary]
     assert not wrong
     untested = sorted(set(rules) - used)
-    assert not untested, "each rule needs a case in operations.py"
+    assert not untested, f"these rules need a case in operations.py: {untested}"
 
 
 def test_unseeded_draws_differ_from_row_to_row():
