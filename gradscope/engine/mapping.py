@@ -15,8 +15,6 @@ from gradscope.models.forward import Feed
 # Takes the rows and the numbers of some. Gives the results, and those rows' before `finish`.
 Showing: TypeAlias = Traced[tuple[Feed, tf.Tensor], tuple[Out, list[tf.Tensor]]]
 
-_REFUSALS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
-
 
 class Mapped(Generic[Out]):
     """`finish` takes the results of all the rows. `place` names an operation's layer.
@@ -79,7 +77,9 @@ class Mapped(Generic[Out]):
                 got = [np.asarray(tensor)[place] for tensor in shown]
                 if not _agree(got, want, halves=self._structure.precision == 2):
                     raise _Doubt("a row gave other numbers in a batch than alone")
-        except _REFUSALS as error:
+        except tf.errors.ResourceExhaustedError:
+            raise  # a smaller batch is the remedy
+        except tf.errors.OpError as error:
             raise _Doubt(f"TensorFlow refused the rows together ({cause(error)})") from error
         self._rows_tried = max(self._rows_tried, together)
         return results

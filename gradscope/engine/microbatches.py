@@ -18,6 +18,7 @@ from gradscope.engine.graphs import Traced, map_tensors, rows_of
 from gradscope.engine.objectives import Objective
 from gradscope.engine.plan import Plan
 from gradscope.engine.request import Request, Results
+from gradscope.engine.vectorize import rowwise_ops
 from gradscope.models.forward import Feed
 
 _CACHE_BYTES = 16 * 2**20
@@ -72,7 +73,7 @@ def _suited(objective: Objective, plan: Plan, request: Request) -> bool:
     kinds = structure.op_types | {op.type for op in forward}
     # XLA clamps an index that is out of range, so every id and label must have been checked.
     checked = [x for port, x in zip(structure.inputs, run.feed.x, strict=True) if port.vocabulary]
-    lookups = [op for op in forward & graphs.downstream(run.feed.x) if "Gather" in op.type]
+    lookups = [op for op in forward & graphs.downstream(run.feed.x) if _looks_up(op)]
     copies = {id(copy) for x in checked for copy in graphs.copies(x)}
     calls = [call for own in run.calls.values() for call in own if id(call.input) in copies]
     embeddings = [call.ops for call in calls if hasattr(call.layer, "input_dim")]
@@ -85,6 +86,12 @@ def _suited(objective: Objective, plan: Plan, request: Request) -> bool:
         and all(any(run.positions[op] in ops for ops in embeddings) for op in lookups)
         and all(output.loss != "other" for output in objective.signature().outputs)
     )
+
+
+def _looks_up(op: tf.Operation) -> bool:
+    if op.type in graphs.CALLS and op not in rowwise_ops(op.graph):
+        return any("Gather" in node.op for node in graphs.nodes(graphs.called(op)))
+    return "Gather" in op.type
 
 
 def _size(rows: int, row_bytes: int, weight_bytes: int) -> int:

@@ -11,6 +11,7 @@ from tests.building import chain, floats
 
 X = floats(4, 6, 2, rows=3)
 MATRIX, KERNEL = tf.constant(floats(2, rows=2)), tf.constant(floats(2, 2, 4, rows=3))
+TABLE = tf.Variable(floats(2))
 
 
 def order(x):
@@ -94,6 +95,10 @@ RAW = {
         features=x[0, 0], labels=tf.nn.softmax(x[0, 1])
     )[0],
     "activations": lambda x: tf.nn.elu(x) * tf.nn.selu(x) * tf.nn.softsign(x) * tf.nn.leaky_relu(x),
+    "gradients of older versions": lambda x: (
+        tf.raw_ops.EluGrad(gradients=x, outputs=-x) * tf.raw_ops.SeluGrad(gradients=x, outputs=x)
+    ),
+    "variable": lambda x: tf.math.squared_difference(tf.gather(TABLE, order(x)), x[0, :, 0]),
     "patches": lambda x: tf.image.extract_patches(x, (1, 2, 2, 1), [1] * 4, [1] * 4, "SAME"),
     "whole numbers": lambda x: tf.bitwise.bitwise_xor(order(x) & 1, order(x) | 2),
     "fused arithmetic": lambda x: (

@@ -74,6 +74,26 @@ def test_a_function_for_any_shape_keeps_its_shapes():
     model.train_on_batch(X, Y)
 
 
+def test_an_export_trains_as_before(tmp_path):
+    inner = keras.Sequential([keras.Input((3,)), layers.Dense(3), layers.LayerNormalization()])
+    inner.export(tmp_path, verbose=False)
+    model = classifier(X, lambda L, x: L.TFSMLayer(str(tmp_path))(L.Dense(3)(x)))
+    scope = gradscope.Scope(model)
+    got, operator = scope.per_example(X, Y), scope.operator(X, Y)
+    assert np.any(operator @ np.ones(operator.shape[0]))
+    oracle.assert_all_close(got, oracle.per_example(model, X, Y))
+    assert np.isfinite(model.train_on_batch(X, Y))
+
+
+def test_an_id_inside_a_function_is_never_clamped():
+    look_up = tf.function(lambda x, table: tf.gather(table, tf.cast(tf.abs(x), tf.int32)))
+    x, y = floats(3, rows=16), classes(rows=16)
+    scope = gradscope.Scope(classifier(x, lambda _, x: Own(look_up, (8, 2))(x)))
+    scope.norms(x, y), scope.norms(x, y)
+    with pytest.raises(gradscope.GradscopeError, match="not in"):
+        scope.norms(x + 20, y)
+
+
 class Wrapped(layers.Layer):
     def __init__(self, inner):
         super().__init__()
