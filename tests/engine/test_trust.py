@@ -90,7 +90,7 @@ def test_an_id_inside_a_function_is_never_clamped():
     x, y = floats(3, rows=16), classes(rows=16)
     scope = gradscope.Scope(classifier(x, lambda _, x: Own(look_up, (8, 2))(x)))
     scope.norms(x, y), scope.norms(x, y)
-    with pytest.raises(gradscope.GradscopeError, match="not in"):
+    with pytest.raises(gradscope.GradscopeError, match="failed on this data"):
         scope.norms(x + 20, y)
 
 
