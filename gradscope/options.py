@@ -77,7 +77,7 @@ class OptionsButOutput(TypedDict, total=False):
     of: str
     """What to differentiate: loss, step, class:predicted|true|K|NAME, output or layer:NAME."""
     loss: object
-    """A Keras loss, in place of the compiled one."""
+    """A Keras loss in place of the compiled one, such as mse or 'Huber(delta=0.05)'."""
     from_logits: bool | None
     """Whether the model's outputs are logits. Default: as compiled."""
     training: bool

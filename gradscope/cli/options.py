@@ -56,7 +56,7 @@ SECTIONS = {
     ],
     "Objective": [
         _option("--of", metavar="OBJECTIVE"),
-        _option("--loss", metavar="NAME"),
+        _option("--loss", metavar="LOSS"),
         _option("--from-logits/--no-from-logits", default=None),
         _flag("--training"),
     ],
