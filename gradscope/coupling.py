@@ -48,6 +48,12 @@ class Coupling:
             raise Doubt(f"{self.cause[0].lower()}{self.cause[1:]}\n{self.advice}")
 
 
+_ALONE = "Each row was computed alone, as a batch of one."
+_MIXES = Coupling(
+    f"A row's output depends on the other rows in its batch, so some layer mixes rows. {_ALONE}"
+)
+
+
 def coupling(engine: Engine, plan: Plan, feed: Feed) -> Coupling | None:
     """`feed` holds some rows of the data: one shows most, and a few dozen show all."""
     objective = engine.objective
@@ -89,7 +95,7 @@ def _in_loss(together: Together) -> Coupling | None:
         return _needs_batch("it compares each row with others")
     if size := together.summed_draws():
         return _fixed(size, "counts that many random rows beside each single one")
-    return None
+    return _MIXES if together.mixed else None
 
 
 def _in_model(engine: Engine, feed: Feed, uneven: bool) -> Coupling | None:
@@ -123,17 +129,13 @@ def _in_model(engine: Engine, feed: Feed, uneven: bool) -> Coupling | None:
         if a.shape[:1] == [_MODEL_ROWS] and a.shape == b.shape and a.shape[1:] == c.shape[1:]
     ]
     tight, loose = _TOLERANCES[structure.precision]
-    alone_too = "Each row was computed alone, as a batch of one."
     if any(_gap(a, b) > tight for a, b, _ in triples):
-        return Coupling(
-            "A row's output depends on the other rows in its batch, so some layer mixes rows. "
-            + alone_too
-        )
+        return _MIXES
     gap = max((_gap(b, c) for _, b, c in triples), default=0)
     if gap > loose and not structure.seeded:
         return Coupling(
             f"A row's output is {gap:.0%} different among copies of itself. Either the model "
-            f"depends on a batch's size, or it magnifies rounding that much. {alone_too}"
+            f"depends on a batch's size, or it magnifies rounding that much. {_ALONE}"
         )
     return None
 

@@ -7,6 +7,7 @@ the same, so whatever moves in the other rows was moved by that one.
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
 
 import numpy as np
@@ -46,7 +47,7 @@ class Together:
         # A slice such as z[1::2] is empty for one row.
         if self._pairs or (self._empty_alone and not _empty(self._live)):
             return True
-        mixed = self._mixed()
+        mixed = self.mixed
         # What follows a layer that mixes rows shows nothing about the loss.
         layers = [t for t in mixed if id(t) in self._features]
         inside = graphs.downstream(layers) | graphs.upstream(layers)
@@ -57,11 +58,13 @@ class Together:
         run = self._run
         made_up = graphs.downstream([run.feed.index]) - self._from_data
         for call in (call for calls in run.calls.values() for call in calls):
-            for output in filter(is_float, call.outputs):
-                size = next(iter(output.shape or ()), None)
-                fixed = size is not None and size > 1 and size % self.rows
-                if fixed and output.op in made_up and call.layer.weights and self._summed(output):
-                    return size
+            # Such as a generator's call on noise, and not a layer that draws its own weights.
+            noise = [x for x in call.args if is_float(x) and x.op in made_up and _sizes(x)[1:]]
+            size = noise[0].shape[0] if noise and call.layer.weights else None
+            if size and size > 1 and size % self.rows:
+                outputs = [t for t in call.outputs if is_float(t) and _sizes(t)[:1] == [size]]
+                if any(t.op in made_up and self._summed(t) for t in outputs):
+                    return int(size)
         return None
 
     def _summed(self, start: tf.Tensor) -> bool:
@@ -129,7 +132,8 @@ class Together:
         others = [axis for axis in range(tensor.shape.rank) if axis != self._axes(tensor)[0]]
         return tf.reduce_sum(tf.square(tf.cast(tensor, tf.float64)), others)
 
-    def _mixed(self) -> list[tf.Tensor]:
+    @cached_property
+    def mixed(self) -> list[tf.Tensor]:
         """The tensors in which one row of the data moves more than one row's share."""
         structure = self._objective.structure
 
@@ -238,7 +242,7 @@ def _spread(sources: Iterable[tf.Tensor]) -> Iterator[tf.Operation]:
 
 def _linear_end(ops: list[tf.Operation], smooth: set[tf.Operation]) -> set[tf.Operation]:
     """Where terms are only weighed and added up, as when Dice is added to each row's loss."""
-    live, found = set(ops), set()
+    live, found = set(ops), set[tf.Operation]()
     for op in reversed(ops):
         varies = [x.op in smooth for x in op.inputs]
         scales = (op.type == "Mul" and not all(varies)) or (op.type in _DIVISIONS and not varies[1])
