@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.engine.engine import Engine
-from gradscope.engine.graphs import Traced, rows_of
-from gradscope.engine.mixing import Together, fixed_size, varied
+from gradscope.engine.graphs import Traced, map_tensors, rows_of
+from gradscope.engine.mixing import Together, fixed_size, spread_sizes, varied
 from gradscope.engine.objectives import Loss
 from gradscope.engine.plan import Plan
 from gradscope.engine.request import Request
@@ -20,7 +20,7 @@ from gradscope.models.forward import Feed, forward
 # Relative differences allowed, by the size in bytes of the model's coarsest floats: when only the
 # other rows change, and against a batch of one, which takes other kernels.
 _TOLERANCES = {2: (1e-3, 1e-1), 4: (1e-5, 1e-2), 8: (1e-10, 1e-6)}
-_MODEL_ROWS, _LEAST_JUDGED_ROWS, _LEAST_SHARE = 3, 4, 1e-3
+_MODEL_ROWS, _LEAST_JUDGED_ROWS, _SCOPE_ROWS, _LEAST_SHARE = 3, 4, 32, 1e-3
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,25 @@ def coupling(engine: Engine, plan: Plan, feed: Feed) -> Coupling | None:
         return None if size is None else _fixed(size, "spreads a single row over as many")
     except OutOfMemory:  # so training took no such batch either
         return None
+
+
+def refuse_rows(engine: Engine, plan: Plan, feed: Feed) -> None:
+    """For a caller that gives no warnings, and whose rows may be those of a graph."""
+    by_row = not isinstance(engine.objective, Loss) or engine.objective.is_by_row
+    if by_row and all(axis for axis, _ in spread_sizes(plan)):
+        return
+
+    def made_up(like: tf.Tensor) -> tf.Tensor:
+        shape = (1, *like.shape[1:])
+        if is_float(like):
+            return tf.random.stateless_uniform(shape, (0, 0), dtype=like.dtype)
+        return tf.fill(shape, "1") if like.dtype == tf.string else tf.ones(shape, like.dtype)
+
+    known = tf.executing_eagerly()
+    with tf.init_scope():
+        rows = rows_of(feed, 0, _SCOPE_ROWS) if known else map_tensors(made_up, feed)
+        if found := coupling(engine, plan, rows):
+            found.refuse_rows()
 
 
 def _fixed(size: int, effect: str) -> Coupling:

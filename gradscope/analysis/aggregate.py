@@ -10,7 +10,7 @@ from gradscope.data import Batch
 from gradscope.engine.engine import clipping
 from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Form, Request
-from gradscope.errors import check_positive
+from gradscope.errors import GradscopeError, check_positive
 from gradscope.models.forward import Feed
 from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.options import (
@@ -76,6 +76,11 @@ class Aggregate(Job):
             by_batch=reduction == "batch" and not stats,
         )
         self.needs_batch = bool((found := setup.coupling(self.program)) and found.needs_batch)
+        if found and found.size not in (None, len(setup.data)):
+            raise GradscopeError(
+                f"the model is written for batches of exactly {found.size} rows, and this one has "
+                f"{len(setup.data):,}.\nChoose that many, as with --slice 0:{found.size}."
+            )
 
     def feed(self, batch: Batch) -> Feed:
         return clipping(super().feed(batch), self.clip)

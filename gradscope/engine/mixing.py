@@ -156,13 +156,12 @@ class Together:
         ]
 
 
-def fixed_size(objective: Objective, plan: Plan, feed: Feed) -> int | None:
-    """For a model that failed on some batch: the size to which it spreads a single row."""
+def spread_sizes(plan: Plan) -> list[tuple[int, int]]:
+    """Each (axis, size) to which one row's graph widens an axis of 1, as broadcasting does."""
     from_data = graphs.downstream(graphs.tensors_in(replace(plan.row.inputs, index=None)))
-    ops = from_data & graphs.upstream([plan.row.outputs.loss])
-    spread = sorted(
+    return sorted(
         (axis, size)
-        for op in ops
+        for op in from_data & graphs.upstream([plan.row.outputs.loss])
         if op.type not in {*graphs.RESHAPING_OPS, "Transpose"}
         for x in op.inputs
         for t in op.outputs
@@ -170,10 +169,12 @@ def fixed_size(objective: Objective, plan: Plan, feed: Feed) -> int | None:
         for axis, (before, size) in enumerate(zip(_sizes(x), _sizes(t), strict=False))
         if before == 1 and size and size > 1
     )
-    for size in list(dict.fromkeys(size for _, size in spread))[:3]:
-        if _takes(objective, varied(feed, size)):
-            return size
-    return None
+
+
+def fixed_size(objective: Objective, plan: Plan, feed: Feed) -> int | None:
+    """For a model that failed on some batch: the size to which it spreads a single row."""
+    sizes = list(dict.fromkeys(size for _, size in spread_sizes(plan)))[:3]
+    return next((size for size in sizes if _takes(objective, varied(feed, size))), None)
 
 
 def varied(feed: Feed, rows: int, changed: int | None = None, text: bool = True) -> Feed:
