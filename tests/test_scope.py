@@ -91,6 +91,14 @@ def test_a_kernels_limit_on_axes_is_met_inside_a_function(shape):
     assert set(scope.methods.values()) == {"loop"}
 
 
+def test_a_shape_that_the_values_decide_is_refused_inside_a_function():
+    x = np.array(["a b", "b a", "c c", "a b c a b", "c"], dtype=object)
+    words, pool = layers.TextVectorization(vocabulary=[*"abc"]), layers.GlobalAveragePooling1D()
+    scope = gradscope.Scope(classifier(x, lambda L, x: pool(L.Embedding(5, 3)(words(x)))))
+    with pytest.raises(gradscope.GradscopeError, match="depends on a row's values"):
+        in_function(scope.input_gradients, tf.constant(x), Y)
+
+
 def test_ids_and_labels_are_checked_inside_a_function():
     x = ids(4).astype("float32")
     scope = gradscope.Scope(classifier(x, lambda L, x: L.Embedding(12, 2)(x)))
