@@ -143,8 +143,8 @@ class Moving(Inputs):
             )
         if has_hidden_mask(self.engine.structure.run):
             raise GradscopeError(
-                "the model masks its input inside a loop or a saved graph, where the mask cannot "
-                "be held fixed as the input moves.\nUse --method gradient or times-input."
+                "the model masks its input inside a loop or an inner graph, where the mask "
+                "cannot be held fixed as the input moves.\nUse --method gradient or times-input."
             )
         self._holds = self._may_change_masks()
         self.padding, batch = Padding(self.engine, self.program), setup.first(_TRIAL_ROWS)

@@ -77,7 +77,7 @@ class Encodings:
 
     def _joined(self, call: Call, taken: list[tf.Tensor]) -> tuple[str, ...]:
         output = call.outputs[0]
-        if not is_float(output) or len(inputs := self._sources(output)) < 2:
+        if call.outputs[1:] or not is_float(output) or len(inputs := self._sources(output)) < 2:
             return ()
         before = graphs.upstream([output])
         is_mask = any(op.type.startswith(_COMPARING) for op in before) and not any(

@@ -63,7 +63,7 @@ def mask_sources(run: Forward) -> set[tf.Operation]:
 
 
 def has_hidden_mask(run: Forward) -> bool:
-    """Whether a loop or a saved graph does what a Masking layer does, out of our reach."""
+    """Whether a loop or an inner tf.function does what a Masking layer does, out of our reach."""
     for function in run.graph.as_graph_def().library.function:
         tests = {
             node.name
@@ -155,6 +155,8 @@ def _finds_padding(op: tf.Operation, from_data: Collection[tf.Operation]) -> boo
 
 def _gates(answer: tf.Tensor, from_data: Collection[tf.Operation]) -> bool:
     """Whether it is laid over other values of the row, and is no feature in its own right."""
+    if any(op.type in ("Any", "All") for op in answer.consumers()):  # as in a Masking layer
+        return True
     carried = {id(answer): answer}
     for tensor in (waiting := [answer]):
         for op in tensor.consumers():

@@ -102,15 +102,15 @@ class Masks:
             for call in calls
             if dialect.is_a(call.layer, *kinds)
             and getattr(call.layer, "data_format", None) != "channels_first"
-            for output in call.outputs
+            for output in [*call.outputs, *call.activated]
         }
         for op in run.graph.get_operations():
             for value in op.outputs:
                 if id(value) in self._found:
                     continue
                 call = stepwise.get(id(value))
-                masks = self._through_layer(call, value) if call else self._through_op(op, value)
-                if masks := [mask for mask in dict.fromkeys(masks) if mask.fits(value)]:
+                given = self._through_layer(call, value) if call else self._through_op(op, value)
+                if masks := [mask for mask in dict.fromkeys(given) if mask.fits(value)]:
                     self._found[id(value)] = masks
 
     def _through_layer(self, call: Call, output: tf.Tensor) -> Iterator[Mask]:

@@ -47,7 +47,9 @@ class Site:
         """In the shape that the results have, even for a row that is longer than theirs."""
         if self.size is not None:
             tensor = self.padded(tensor[tuple(map(slice, self.size))])
-        return tensor if tensor.shape[:1] == [1] else tensor[None]
+        if not tensor.shape[:1].is_compatible_with([1]):
+            return tensor[None]
+        return tf.ensure_shape(tensor, (1, *tensor.shape[1:]))
 
 
 def hooks_for(objective: Objective, request: Request, feed: Feed) -> Hooks:

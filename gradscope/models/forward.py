@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 
 import keras
 import tensorflow as tf
@@ -211,17 +211,6 @@ class Forward:
         self.calls[name].append(call)
         return result
 
-    def rewrite(
-        self, kind: str, inputs: object, attrs: object, outputs: Sequence[tf.Tensor], **_: object
-    ) -> list[tf.Tensor] | None:
-        """TensorFlow calls this after each new operation, and takes the outputs that it gives."""
-        if len(outputs) != 1 or not tf.is_symbolic_tensor(outputs[0]):
-            return None
-        output = outputs[0]
-        for rewrite in self.hooks.rewrites if output.graph is self.graph else ():
-            output = rewrite(output)
-        return [output]
-
     def activate(
         self, name: str, layer: keras.Layer, activation: Function, x: tf.Tensor, /, **kwargs: object
     ) -> tf.Tensor:
@@ -255,7 +244,7 @@ def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
         moving = network.settings.training and not hooks.batch_statistics
         isolate(shadows, network.names.everything, run, moving_statistics=moving)
         model, settings = network.model, network.settings
-        with _rewriting(run):
+        with _rewriting(run.graph, hooks.rewrites):
             if settings.of == "step":
                 find = partial(losses.output_losses, model, settings=settings, dtype=network.dtype)
                 losses.compile_with(shadows, model, find)
@@ -268,11 +257,31 @@ def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
 
 
 @contextmanager
-def _rewriting(run: Forward) -> Iterator[None]:
-    with ExitStack() as stack:
-        if run.hooks.rewrites:
-            op_callbacks.add_op_callback(run.rewrite)
-            stack.callback(op_callbacks.remove_op_callback, run.rewrite)
+def _rewriting(graph: tf.Graph, rewrites: Sequence[Rewrite]) -> Iterator[None]:
+    """Pass the output of each new operation of this graph through `rewrites`."""
+
+    def rewritten(outputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
+        if len(outputs) != 1 or not tf.is_symbolic_tensor(outputs[0]) or outputs[0].graph != graph:
+            return None
+        output = reduce(lambda tensor, rewrite: rewrite(tensor), rewrites, outputs[0])
+        return None if output is outputs[0] else output
+
+    def callback(
+        kind: str, inputs: object, attrs: object, outputs: Sequence[tf.Tensor], **_: object
+    ) -> list[tf.Tensor] | None:
+        return None if (output := rewritten(outputs)) is None else [output]
+
+    def create_op(*args: object, **kwargs: object) -> tf.Operation:
+        """An exported model's operations are copied in this way, which runs no callback."""
+        op = type(graph).create_op(graph, *args, **kwargs)
+        return op if (output := rewritten(op.outputs)) is None else tf.identity(output).op
+
+    with ExitStack() as undo:
+        if rewrites:
+            graph.create_op = create_op
+            undo.callback(delattr, graph, "create_op")
+            op_callbacks.add_op_callback(callback)
+            undo.callback(op_callbacks.remove_op_callback, callback)
         yield
 
 

@@ -9,7 +9,7 @@ from keras import layers, ops
 import gradscope
 from gradscope.display.examples import explained
 from tests import oracle
-from tests.building import shaken
+from tests.building import chain, shaken
 
 X = {"a": np.array([[0], [1], [2]]), "b": np.array([[1], [0], [2]])}
 
@@ -67,7 +67,7 @@ def test_a_feature_space_keeps_a_number_beside_its_cross():
 
 
 def test_a_number_that_is_also_put_in_bins_keeps_both():
-    bins = layers.Discretization([0.5], output_mode="one_hot")
+    bins = chain(layers.Discretization([0.5]), layers.CategoryEncoding(2, "one_hot"))
     model = linear(lambda a, b: [a, b, bins(a)], ("float32", "float32"))
     result = gradscope.input_gradients(model, X, of="output", method="integrated")
     kernel = model.get_layer("head").kernel.numpy().ravel()

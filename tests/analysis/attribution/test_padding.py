@@ -216,12 +216,25 @@ def test_gradcam_leaves_the_padding_out():
     model = tagger(keras, convolution, classes=2)
     convolution.bias.assign([2, 2, 2])
     model.get_layer("tags").kernel.assign(np.abs(model.get_layer("tags").kernel))
-    bare, long = (gradscope.intermediate(model, x, gradcam=True) for x in (WORDS, padded(WORDS)))
+    bare, long = (
+        gradscope.intermediate(model, x, gradcam=True, layer="*") for x in (WORDS, padded(WORDS))
+    )
     oracle.assert_close(long["gradcam/maps"], padded(bare["gradcam/maps"]))
     assert np.all(bare["gradcam/maps"])
+    assert not long["gradcam/tags"][:, 3:].any()
 
 
-def test_a_mask_inside_a_saved_graph_is_refused():
+def test_an_exported_model_keeps_its_mask(tmp_path):
+    model = stack(keras, layers.Masking(), layers.SimpleRNN(2), shape=(5, 2))
+    model.export(tmp_path / "served", verbose=False)
+    options = {"of": "output", "method": "smoothgrad", "steps": 2}
+    live, served = (
+        gradscope.input_gradients(m, padded(STEPS), **options) for m in (model, tmp_path / "served")
+    )
+    oracle.assert_all_close(served, [live["input"]])
+
+
+def test_a_mask_inside_an_inner_graph_is_refused():
     inner = tf.function(lambda x: mean_where(x, tf.reduce_any(x != 0, -1)))
     model = stack(keras, layers.Lambda(lambda x: inner(x), output_shape=(2,)))
     with pytest.raises(gradscope.GradscopeError, match="cannot be held fixed"):
