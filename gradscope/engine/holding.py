@@ -85,7 +85,9 @@ def holding(network: Network, feed: Feed, hooks: Hooks, lookups: Collection[str]
         return output
 
     hooks = replace(hooks, replaced={}, rewrites=(note,))
-    with forward(network, replace(feed, x=feed.real), hooks) as real:
+    # The moved pass must keep its usual names: TensorFlow registers the gradient of an exported
+    # loop under one name, and refuses a second definition that differs.
+    with tf.name_scope("real"), forward(network, replace(feed, x=feed.real), hooks) as real:
         ids = [call.input for name in lookups for call in real.calls[name]]
         held = {*mask_tests(real), *graphs.upstream(graphs.tensors_in(ids))}
     answers = iter(made)
