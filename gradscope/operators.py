@@ -1,6 +1,7 @@
 """Curvature over some rows as a SciPy `LinearOperator`, on the weights flattened and joined."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 
 from gradscope.engine import graphs
 from gradscope.engine.backward import backward
-from gradscope.engine.curvature import has_gauss_newton, hessian_product
+from gradscope.engine.curvature import hessian_product, width
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
 from gradscope.engine.second_order import twice_differentiable
@@ -57,7 +58,9 @@ class OnWeights(LinearOperator):
 
     _transpose = _adjoint
 
-    def _check_symmetric(self, product: Callable[[], np.ndarray], graph: tf.Graph) -> None:
+    def _check_symmetric(
+        self, product: Callable[[], np.ndarray], graph: tf.Graph, matrix: Matrix = "hessian"
+    ) -> None:
         """The derivative of a gradient is symmetric just where it is truly a loss's gradient.
 
         That tells a `stop_gradient` that changes nothing, as in a variance, from one that does.
@@ -81,10 +84,14 @@ class OnWeights(LinearOperator):
             "IdentityN": "a custom gradient (the operation IdentityN)",
         }
         found = " or ".join(cause for kind, cause in causes.items() if kind in kinds)
+        whose, advice = {
+            "hessian": ("model", "Use --matrix ggn, or choose other --weights."),
+            "ggn": ("loss", "Give another with --loss."),
+        }[matrix]
         raise GradscopeError(
-            "the model's gradient has a derivative that is not symmetric, so there is no Hessian."
-            + (f" The model has {found}, which can do that." if found else "")
-            + "\nUse --matrix ggn, or choose other --weights."
+            f"the {whose}'s gradient has a derivative that is not symmetric, so it has no Hessian."
+            + (f" The {whose} has {found}, which can do that." if found else "")
+            + f"\n{advice}"
         )
 
 
@@ -117,14 +124,19 @@ class Operator(OnWeights):
         matrix: Matrix,
         feeds: Callable[[int], Iterable[Feed]],
         like: Feed,
+        warn: bool = True,
     ) -> None:
         super().__init__(engine, weights)
         self._feeds = feeds
+        if warn and matrix == "ggn" and (text := stand_in(engine, like)):
+            warnings.warn(text, stacklevel=3)
         self.program = engine.program(Request(weights, frozenset(["sum"]), matrix), like)
         self._penalty = Penalty(engine, weights, like) if matrix == "hessian" else None
-        if matrix == "hessian":
+        if matrix == "hessian" or any(
+            loss and loss.kind == "other" for loss in engine.objective.losses
+        ):
             first = next(iter(feeds(self.program.batch_size)))
-            self._check_symmetric(lambda: self._mean([first]), self.program.plan.row.graph)
+            self._check_symmetric(lambda: self._mean([first]), self.program.plan.row.graph, matrix)
 
     def _product(self) -> np.ndarray:
         return self._mean(self._feeds(self.program.batch_size))
@@ -173,14 +185,14 @@ class BatchHessian(OnWeights):
             return self._joined(self._traced(self._feed))
 
 
-def stand_in(engine: Engine) -> str | None:
-    """A warning, where G is not the Gauss-Newton matrix."""
-    if has_gauss_newton(engine.objective):
+def stand_in(engine: Engine, like: Feed | None = None) -> str | None:
+    """A warning, where there is no Gauss-Newton matrix."""
+    if like is None or width(engine.objective, like):
         return None
     return (
-        f"No Gauss-Newton form is known for {engine.objective.description}. G is the mean outer "
-        "product of the examples' gradients in its place (the empirical Fisher), which uses the "
-        "labels."
+        f"There is no Gauss-Newton matrix for {engine.objective.description}: that takes a loss "
+        "that reads only the model's outputs, and curves in them. G is the mean outer product of "
+        "the examples' gradients in its place (the empirical Fisher), which uses the labels."
     )
 
 

@@ -92,7 +92,7 @@ def operator_for(setup: Setup, weights: tuple[str, ...], matrix: Matrix, title: 
             if setup.progress:
                 setup.progress.advance(len(feed))
 
-    return Operator(setup.engine, weights, matrix, feeds, like)
+    return Operator(setup.engine, weights, matrix, feeds, like, warn=False)
 
 
 def traces(operator: OnWeights, seed: int) -> np.ndarray:
@@ -211,6 +211,8 @@ def _why_no_limit(setup: Setup, weights: Patterns) -> str | None:
         return "the model has its own train_step. For that, use --of step."
     if step and (len(step.descents) > 1 or step.again or step.changed):
         return "the train_step does not simply descend one loss."
+    if any(weight.constraint for weight in model.trainable_weights):
+        return "a constraint moves some weights after each step."
     trained = {name for name, weight in engine.names.weights.items() if weight.trainable}
     if weights is not None and trained - set(choose_weights(engine.names, weights, False)[0]):
         return "--weights leaves out some that are trained."
@@ -218,7 +220,7 @@ def _why_no_limit(setup: Setup, weights: Patterns) -> str | None:
 
 
 def _remark(writer: Writer, setup: Setup, operator: Operator, matrix: Matrix) -> None:
-    if matrix == "ggn" and (text := stand_in(setup.engine)):
+    if matrix == "ggn" and (text := stand_in(setup.engine, setup.engine.feed(setup.first()))):
         writer.record("matrix", "empirical Fisher")
         writer.warn(text)
     setup.add_remarks(writer)

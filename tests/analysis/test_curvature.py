@@ -107,9 +107,47 @@ def test_the_gauss_newton_matrix_of_a_linear_model_is_its_hessian(loss, bend):
     assert found.records["inverse"]["damping"] == [pytest.approx(2 * np.trace(explicit) / 10, 1e-4)]
 
 
-def test_a_loss_with_no_known_form_says_what_stands_in():
+@tf.function
+def own_crossentropy(y, p):
+    return -tf.reduce_sum(y * tf.math.log(p), 1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "activation", "units"),
+    [
+        (lambda y, z: tf.reduce_sum(tf.cumsum(y - z, 1) ** 4, 1), None, 3),
+        (own_crossentropy, "softmax", 2),
+        ("squared_hinge", None, 2),
+    ],
+)
+def test_any_loss_that_curves_has_its_own_matrix(loss, activation, units):
+    """The outputs are the biases here, so G is the Hessian, and EK-FAC takes its diagonal."""
+    x, y = np.zeros((ROWS, 1), "float32"), np.eye(units, dtype="float32")[Y % units]
+    model = shaken(keras.Sequential([keras.Input((1,)), layers.Dense(units, activation)]))
+    model.compile(loss=loss)
+    basis = np.eye(2 * units, dtype="float32")
+    want = np.array([hessian_times(model, x, y, v) for v in basis])
+    oracle.assert_close(gradscope.Scope(model).operator(x, y, matrix="ggn") @ basis, want)
+    ranked = gradscope.rank(model, (x, y), method="ekfac", damping=0.01)
+    slopes = joined(oracle.per_example(model, x, y))
+    oracle.assert_close(ranked["self_influence"], slopes**2 @ (1 / (want.diagonal() + 0.01)) / ROWS)
+    assert not any("Fisher" in text for text in ranked.warnings)
+
+
+def test_a_loss_whose_gradient_belongs_to_no_function_is_refused():
     model = classifier(X, lambda L, x: x)
-    model.compile(loss=lambda y, p: tf.reduce_sum(p**3, 1))
+    model.compile(
+        loss=lambda y, p: tf.reduce_sum(tf.stop_gradient(9 * p[:, :1]) * p[:, 1:] ** 2, 1)
+    )
+    with pytest.raises(GradscopeError, match="loss has stop_gradient"):
+        gradscope.Scope(model).operator(X, Y, matrix="ggn")
+
+
+def test_a_loss_that_is_straight_in_pieces_says_what_stands_in():
+    model = classifier(X, lambda L, x: x)
+    model.compile(loss=lambda y, p: tf.abs(p[:, 0] - 0.2) + tf.nn.relu(p[:, 1] - 0.3))
+    with pytest.warns(UserWarning, match="empirical Fisher"):
+        gradscope.Scope(model).operator(X, Y, matrix="ggn")
     gradients = joined(oracle.per_example(model, X, Y))
     result = gradscope.curvature(model, (X, Y), matrix="ggn", top=1)
     oracle.assert_close(result["eigenvalues"], np.linalg.eigvalsh(gradients @ gradients.T)[-1:] / 7)

@@ -74,6 +74,12 @@ def test_no_limit_is_given_where_it_does_not_bind(optimizer, weights, reason):
     assert reason in repr(result) and "unstable" not in repr(result)
 
 
+def test_no_limit_is_given_under_a_constraint():
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(1, kernel_constraint="unit_norm")])
+    result = gradscope.curvature(model, (X, Y), loss="mse", top=1)
+    assert result.records["rate_limit"] is None and "constraint" in repr(result)
+
+
 def test_a_schedule_counts_batches():
     schedule = keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)
     optimizer, weight = SGD(schedule, gradient_accumulation_steps=3), keras.Variable(0.0)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from gradscope.analysis.examples.inner import Form, dense_rows
 from gradscope.data import Batch
-from gradscope.engine.curvature import columns
+from gradscope.engine.curvature import columns, width
 from gradscope.engine.factors import Outer, Scattered
 from gradscope.engine.request import Request, Results
 from gradscope.models.forward import Feed
@@ -45,7 +45,7 @@ class Roots(Job):
         self._bases = bases
         for path in checkpoint:  # a worker has the model's own weights, and is made for this pass
             load_weights_into(self.engine.network.model, path)
-        self._columns = columns(self.engine.objective)
+        self._columns = columns(width(self.engine.objective, self.engine.feed(setup.first())))
         request = Request(weights, frozenset(["kronecker"]), "root")
         self.program = self.engine.program(request, self._feed(setup.first()))
 

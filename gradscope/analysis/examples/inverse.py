@@ -13,7 +13,7 @@ from scipy.sparse.linalg import LinearOperator, aslinearoperator, cg
 from gradscope.analysis.curvature import operator_for, traces
 from gradscope.analysis.examples import ekfac
 from gradscope.analysis.examples.inner import dense_rows
-from gradscope.engine.curvature import MOST_COLUMNS, has_gauss_newton, width
+from gradscope.engine.curvature import MOST_COLUMNS, width
 from gradscope.engine.request import Results
 from gradscope.errors import GradscopeError, listing
 from gradscope.operators import Penalty, not_finite, stand_in
@@ -117,7 +117,9 @@ def prepare(
         if not np.isfinite(mean):
             raise not_finite()
         if not (damping or mean > 0):
-            raise GradscopeError("G is zero, so it suggests no damping. Give --damping.")
+            raise GradscopeError(
+                "G's mean eigenvalue is not above zero, so it suggests no damping. Give --damping."
+            )
         return {("damping",): np.array(damping or DAMPING * mean)}
 
     def for_solving() -> Arrays:
@@ -158,7 +160,8 @@ def describe(
     source = "" if given else f", which is {DAMPING:g} times G's mean eigenvalue"
     writer.note(f"The damping λ is {listing(f'{value:.3g}' for value in dampings)}{source}.")
     record: dict[str, object] = {"method": method, "damping": dampings}
-    if text := stand_in(setup.engine):
+    like = setup.engine.feed(setup.first())
+    if text := stand_in(setup.engine, like):
         writer.warn(text)
     if method == "ekfac":
         record |= (kinds := ekfac.approximations(inverses[0].state))
@@ -171,8 +174,7 @@ def describe(
             writer.note(
                 f"With no factors, or too large, so diagonal: {listing(kinds['diagonal'], 4)}."
             )
-        objective = setup.engine.objective
-        if has_gauss_newton(objective) and width(objective) > MOST_COLUMNS:
+        if width(setup.engine.objective, like) > MOST_COLUMNS:
             writer.note(
                 f"With over {MOST_COLUMNS} outputs, G rests on one random draw for each row."
             )
