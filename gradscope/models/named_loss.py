@@ -3,10 +3,10 @@
 import ast
 import inspect
 from collections.abc import Callable
-from functools import partial, update_wrapper
 from types import ModuleType
 
 from gradscope.errors import GradscopeError, nearest
+from gradscope.models.loading.libraries import is_keras2, private
 from gradscope.models.loading.problems import explained
 from gradscope.models.loading.user_code import Code
 
@@ -64,7 +64,11 @@ def _loss(name: str, call: Call | None, library: ModuleType, code: Code | None) 
         except TypeError:
             takes_rows = False
         if takes_rows:
-            return update_wrapper(partial(found, **kwargs), found) if kwargs else found
+            # Where Keras's own classes keep their arguments, and where from_logits is looked for.
+            module = private(library, "losses" if is_keras2(library) else "losses.losses")
+            wrapper = module.LossFunctionWrapper(found, name=found.__name__)
+            wrapper._fn_kwargs.update(kwargs)
+            return wrapper
         if name not in own:
             raise TypeError("a function takes only its own arguments, each by name")
         return found(*args, **kwargs)  # a function that returns the loss

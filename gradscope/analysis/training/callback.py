@@ -88,10 +88,10 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
         if not self._ready:
             # BackupAndRestore has set the optimiser's count by now, wherever it stands among the
             # callbacks. If that took it back, this logger's own file is the earlier history.
-            restored = self._counted != self._unrestored
-            if restored:
+            self._restored = self._counted != self._unrestored
+            if self._restored:
                 self._begin_history()
-            self._resumed = restored or epoch > 0
+            self._resumed = self._restored or epoch > 0
             self._step = max(self._step, self._counted)
             # A model without weights is left for `fit` to build, as that draws random numbers.
             if (self.model.built or is_whole(self.model)) and self.model.weights:
@@ -152,7 +152,8 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
                 self._compiled = compiled
             if self._logbook.last_step is None:
                 every = None if self._every == "epoch" else self._every
-                start = Start(self._step, epoch, self._resumed, every, self.params.get("steps"))
+                steps = self.params.get("steps")
+                start = Start(self._step, epoch, self._resumed, self._restored, every, steps)
                 self._step = self._logbook.begin(self._probe, start)
             self._record(epoch)
         self._ready = True

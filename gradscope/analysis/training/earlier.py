@@ -1,5 +1,6 @@
 """The history that an earlier run left in the logger's file, and whether this run continues it."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,16 @@ from gradscope.analysis.training.probe import Probe, Reading
 from gradscope.store import reader
 
 # With another value for one of these, the same weights would give other records.
-_MEANING = ("entries", "reduction", "of", "loss", "from_logits", "training", "class_weight")
+_MEANING = (
+    "weights",
+    "entries",
+    "reduction",
+    "of",
+    "loss",
+    "from_logits",
+    "training",
+    "class_weight",
+)
 
 
 @dataclass(frozen=True)
@@ -20,20 +30,22 @@ class Earlier:
     rows: list[Row]
     entries: dict[str, np.ndarray]  # the flat positions of each weight's single entries
 
-    def passes_through(self, reading: Reading) -> bool:
-        """Whether one of its records is of the weights as they are now."""
+    def passes_through(self, reading: Reading, noisy: bool) -> bool:
+        """Whether one of its records is of the weights as they are now, and of the same data.
+
+        Only the loss shows other values in the same rows, and it cannot if it is `noisy`.
+        """
         now = {
             ("history", "entry_value", name): reading.weights[name].take(places)
             for name, places in self.entries.items()
             if name in reading.weights
         }
-        if not now:
-            losses = [row["history", "loss"] for row in self.rows]
-            return bool(np.isclose(losses, reading.loss, rtol=1e-4, atol=0).any())
+        losses = [row["history", "loss"] for row in self.rows]
+        close = np.isclose(losses, reading.loss, rtol=1e-3, atol=0) | bool(noisy and now)
         # A weight has NaN in the records during which it was frozen.
         return any(
             all((np.isnan(row[key]) | (row[key] == values)).all() for key, values in now.items())
-            for row in self.rows
+            for row in itertools.compress(self.rows, close)
         )
 
 

@@ -27,6 +27,7 @@ class Start:
     step: int  # as far as the optimiser knows
     epoch: int
     resumed: bool
+    restored: bool  # by BackupAndRestore, so the earlier run was interrupted
     every: int | None  # the steps between records, or None for an epoch
     steps_per_epoch: int | None
 
@@ -61,7 +62,9 @@ class Logbook:
             if step is None:
                 self._set_aside("This run does not continue it")
         if step is None:
-            if start.resumed and not place:
+            # After a new optimiser, the count is no place in the earlier curves.
+            counted = start.step >= max(1, start.epoch * (start.steps_per_epoch or 0))
+            if start.resumed and counted and not place:
                 self._restart_events(start.step)
             self.record(probe, step := start.step, start.epoch)
         return step
@@ -73,11 +76,13 @@ class Logbook:
         step = max([start.step, *(s for s, epoch in epochs.items() if epoch <= start.epoch)])
         if start.every and not start.step:
             step = max(step, start.epoch * (start.steps_per_epoch or 0))
-        reading = probe.read()
-        if step < min(epochs) or (step in epochs and not earlier.passes_through(reading)):
+        reading, options = probe.read(), probe.setup.options
+        noisy = options["training"] or options["of"] == "step"
+        if step < min(epochs) or (step in epochs and not earlier.passes_through(reading, noisy)):
             return None
-        # The interrupted epoch is trained again. Any records beyond it are of another branch.
-        if max(epochs.values()) > start.epoch + 1:
+        # An interrupted epoch is trained again. Any other later records are of another branch.
+        interrupted = start.restored and max(epochs.values()) <= start.epoch + 1
+        if max(epochs) > step and not interrupted:
             self._set_aside(f"This run goes back to step {step}, and continues from there")
         self._rows = [row for row in earlier.rows if row["history", "step"] <= step]
         self._history.resume(self._rows, earlier.entries, reading.chance)

@@ -1,9 +1,11 @@
 """Noticing the arguments of the user's classes that a file did not save."""
 
+import ast
 import contextlib
 import functools
 import inspect
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
@@ -15,6 +17,7 @@ from gradscope.models.runtime import version_numbers
 
 _LIBRARIES = ("keras", "tf_keras", "keras_hub", "tensorflow", "builtins")
 _NO_NUMBERS = ("name", "trainable", "dtype", "seed")
+_INPUT_SIZES = ("input_dim", "input_shape", "batch_input_shape")  # old layers pass them on
 # The functions that make an object from its config. Any other caller is the user's own code,
 # which passes now what it passed in training.
 _REVIVERS = ("from_config", "deserialize_keras_object", "create")
@@ -88,27 +91,30 @@ class Watch:
             return [name for name in absent if name != "layers"]
         if not issubclass(kind, library.layers.Layer):
             return absent
-        utilities = private(
-            library, "utils.generic_utils" if is_keras2(library) else "utils.python_utils"
-        )
-        get_config = inspect.getattr_static(kind, "get_config")
-        is_model = issubclass(kind, library.Model)
-        if not (utilities.is_default(get_config) or get_config is library.Model.get_config):
+        if _has_own_config(kind, library):
             return absent
-        if not is_model:
+        if not issubclass(kind, library.Model):
             return []
-        if not is_keras2(library):  # it records the defaults, whatever was passed
-            same = all(_plain(given.get(name, d)) == _plain(d) for name, d in defaults.items())
-            return list(defaults) if same else []
+        if records_only_defaults(kind, library):
+            return list(defaults)
         # Keras 2 saves no argument at all before 2.12, or if one of them was an object.
         numbers = all(isinstance(default, int | float) for default in defaults.values())
         records = numbers and version_numbers(self._saved_by or "2.12") >= (2, 12)
         return [] if given or records else absent
 
 
-def _plain(value: object) -> str:
-    """JSON turns tuples into lists."""
-    return repr(list(value) if isinstance(value, list | tuple) else value)
+def records_only_defaults(kind: object, library: ModuleType) -> bool:
+    """For a model with no get_config, Keras 3 records the defaults, whatever was passed."""
+    if is_keras2(library) or not (isinstance(kind, type) and issubclass(kind, library.Model)):
+        return False
+    return not _has_own_config(kind, library)
+
+
+def _has_own_config(kind: type, library: ModuleType) -> bool:
+    module = "utils.generic_utils" if is_keras2(library) else "utils.python_utils"
+    get_config = inspect.getattr_static(kind, "get_config")
+    is_default = private(library, module).is_default
+    return not (is_default(get_config) or get_config is library.Model.get_config)
 
 
 def _is_users(kind: type) -> bool:
@@ -123,12 +129,33 @@ def _defaults(kind: type) -> dict[str, object]:
         if "__init__" in vars(base) and (_is_users(base) or base.__name__ == "Huber"):
             parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
             fixed = _keywords_in(kind, below=base)
-            for p in parameters:
-                if p.name not in (*_NO_NUMBERS, *fixed) and not p.name.endswith("initializer"):
-                    found.setdefault(p.name, p.default)
-            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
+            named = {p.name: p.default for p in parameters}
+            for name, default in (_taken_from(rest, vars(base)["__init__"]) | named).items():
+                if name not in (*_NO_NUMBERS, *fixed) and not name.endswith("initializer"):
+                    found.setdefault(name, default)
+            if not rest:
                 break
     return {name: value for name, value in found.items() if value is not inspect.Parameter.empty}
+
+
+def _taken_from(kwargs: str | None, function: Callable[..., None]) -> dict[str, object]:
+    """The arguments that a function reads as in `kwargs.pop("rate", 0.1)`, with their defaults."""
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    except (OSError, SyntaxError, TypeError):  # a generated constructor, such as a dataclass's
+        return {}
+    discarded = [node.value for node in nodes if isinstance(node, ast.Expr)]
+    found: dict[str, object] = {}
+    for node in nodes:
+        match node:
+            case ast.Call(
+                ast.Attribute(ast.Name(owner), "pop" | "get"), [ast.Constant(str(name)), *default]
+            ) if owner == kwargs and node not in discarded and name not in _INPUT_SIZES:
+                found[name] = None
+                with contextlib.suppress(IndexError, ValueError):
+                    found[name] = ast.literal_eval(default[0])
+    return found
 
 
 def _keywords_in(kind: type, below: type) -> set[object]:

@@ -119,7 +119,12 @@ def _graphs(model: "keras.Model", example: object) -> dict[Use, list[object]]:
                 needed.add(op.name)
                 ops += [tensor.op for tensor in op.inputs]
         held = [t for t, inner in graph.captures if inner.op.name in needed]
+        # Keras 3 does not save a plain tf.Variable. The integer ones are the states of seeds.
+        loose = [
+            v for v in graph.variables if id(v.handle) not in positions and v.dtype.is_floating
+        ]
         return [
+            [v.numpy().tobytes() for v in loose if any(v.handle is t for t in held)],
             _described([node for node in definition.node if node.name in needed]),
             sorted(map(_described, bodies)) if needed else [],
             [positions.get(id(t)) if t.dtype == tf.resource else t.numpy().tobytes() for t in held],

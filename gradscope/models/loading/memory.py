@@ -22,8 +22,13 @@ _INPUT_KEYS = ("batch_shape", "batch_input_shape", "input_shape")
 
 
 @contextlib.contextmanager
-def weights_within_memory(saved: Saved, library: ModuleType) -> Iterator[None]:
-    """Check each weight that a layer of any class asks for in this block."""
+def weights_within_memory(
+    saved: Saved, library: ModuleType, by_code: bool = False
+) -> Iterator[None]:
+    """Check each weight that a layer of any class asks for in this block.
+
+    The user's code may build far more than was saved, as when it keeps one block of a backbone.
+    """
     tf, add_weight = import_tensorflow(), library.layers.Layer.add_weight
     stored = sum(file.stat().st_size for file in saved.files)
     total, refusals = 0, []
@@ -40,7 +45,7 @@ def weights_within_memory(saved: Saved, library: ModuleType) -> Iterator[None]:
         try:
             _check(saved, what, size)
             # Many weights that each fit would otherwise fill the memory before one is refused.
-            if total > max(4 * _ALWAYS_FITS, MAX_EXPANSION * stored):
+            if not by_code and total > max(4 * _ALWAYS_FITS, MAX_EXPANSION * stored):
                 raise GradscopeError(
                     f"the model of {saved.path} asks for {what}, which makes {size_text(total)} "
                     f"of weights, but only {size_text(stored)} were saved.\n"

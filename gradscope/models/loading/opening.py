@@ -11,7 +11,7 @@ from typing import Any
 
 from gradscope.errors import Doubt, GradscopeError, listing
 from gradscope.models.loading import compiling, memory
-from gradscope.models.loading.arguments import Argument
+from gradscope.models.loading.arguments import Argument, records_only_defaults
 from gradscope.models.loading.building import (
     build,
     has_graph,
@@ -174,7 +174,7 @@ class _Loader:
             library = keras_library(self.versions[0])
             with (
                 masking_as_saved(self.saved, library, self.opened.notes),
-                memory.weights_within_memory(self.saved, library),
+                memory.weights_within_memory(self.saved, library, by_code=bool(self.name)),
             ):
                 step()
 
@@ -214,7 +214,11 @@ class _Loader:
     def _create(self) -> Any:
         code, config = self.reviver.code, self.saved.config
         if code and self.name:
-            return code.create(self.name, self._saved_arguments(self.name))
+            # The defaults that count are the code's: they may have been edited to the true values.
+            stale = self.saved.version == 3 and records_only_defaults(
+                code.namespace.get(self.name), code.library
+            )
+            return code.create(self.name, {} if stale else self._saved_arguments(self.name))
         name = config["class_name"].rpartition(">")[2]
         try:
             model = self.reviver.model()

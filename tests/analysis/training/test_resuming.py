@@ -106,6 +106,30 @@ def test_initial_epoch_continues_with_the_same_weights_only():
     assert column() == [0, 3] and column(path="h-2.h5") == [0, 3, 6]
 
 
+@pytest.mark.parametrize(("x", "options"), [(X + 1, {}), (X, {"weights": "*kernel"})])
+def test_other_data_or_weights_begin_another_history(x, options):
+    model = fit(fresh(), logger(), epochs=1)
+    with pytest.warns(RuntimeWarning, match="does not continue"):
+        fit(model, GradientLogger((x, Y), output="h.h5", **options), initial_epoch=1, epochs=2)
+    assert column() == [3, 6] and column(path="h-1.h5") == [0, 3]
+
+
+def test_initial_epoch_keeps_the_records_that_it_replaces():
+    fit(fresh(), logger(every=2), epochs=2)
+    before = column("loss")
+    with pytest.warns(RuntimeWarning, match=r"now 'h-1\.h5'"):
+        fit(fresh(seed=1), logger(every=2), initial_epoch=1, epochs=2)
+    assert column("loss", "h-1.h5") == before
+
+
+def test_a_new_optimiser_hides_no_curve_in_tensorboard():
+    model = fit(fresh(), logger(output=None, log_dir="logs"), epochs=2)
+    model.compile("adam", "mse")
+    fit(model, logger(output=None, log_dir="logs"), initial_epoch=2)
+    shown = event_accumulator.EventAccumulator("logs").Reload().Scalars("all_weights/loss")
+    assert [event.step for event in shown][:3] == [0, 3, 6]
+
+
 def test_two_loggers_with_one_name_both_keep_their_records():
     with pytest.warns(RuntimeWarning) as said:
         fit(fresh(), logger(every=1), logger(), epochs=2)

@@ -8,7 +8,7 @@ import pytest
 import tf_keras
 
 from gradscope.errors import GradscopeError
-from tests.models.helpers import members, opened, save, write_archive
+from tests.models.helpers import assert_same, members, opened, save, small, write_archive
 
 HUGE = 10**13
 
@@ -40,3 +40,17 @@ def test_it_is_refused_with_its_sizes(lib, name, layer, size, message, tmp_path)
             file.attrs["model_config"] = grown(file.attrs["model_config"])
     with pytest.raises(GradscopeError, match=message):
         opened(path)
+
+
+def test_code_may_build_more_than_it_keeps(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradscope.models.loading.memory._ALWAYS_FITS", 1)
+    (code := tmp_path / "mine.py").write_text(
+        "import keras\n"
+        "from tests.models.helpers import small\n"
+        "def make():\n"
+        "    keras.layers.Dense(1000, kernel_initializer='zeros').build((None, 1000))\n"
+        "    return small(keras)\n"
+    )
+    model = small(keras)
+    model.save_weights(path := tmp_path / "m.weights.h5")
+    assert_same(opened(path, code=f"{code}:make").model, model)

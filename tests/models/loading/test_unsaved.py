@@ -42,6 +42,16 @@ class Kept(Cooled):
     def from_config(cls, config):
         return cls(config["t"])
 
+class Popped(Cooled):
+    def __init__(self, **kwargs):
+        kwargs.pop("unused", None)
+        self.width = kwargs.pop("input_dim", None)
+        super().__init__(temperature=kwargs.pop("heat", 1.0))
+
+class Held(Cooled):
+    def __init__(self, heat=1.0, grid={"size": (1, 2)}):
+        super().__init__(tf.Variable(heat, trainable=False))
+
 class Noisy(Sized):
     def __init__(self, rate=0.0, decay=0.01, **kwargs):
         super().__init__(widths=(3, 2), bias=True, **kwargs)
@@ -154,6 +164,20 @@ def test_naming_the_model_settles_its_arguments(code, tmp_path):
     oracle.assert_close(result["examples/loss"], np.mean((model(X) - Y) ** 2, 1))
 
 
+@pytest.mark.parametrize("kind", ["Popped", "Held"])
+def test_an_argument_is_seen_in_kwargs_and_in_a_variable(kind, code, tmp_path):
+    _, path = saved(keras, code, lambda _, own: own[kind](heat=5.0), tmp_path / "m.keras")
+    doubt = origin_of(opened(path, code=code).model).doubts[Use.CALL]
+    assert f"{kind}'s heat" in doubt and "unused" not in doubt and "input_dim" not in doubt
+
+
+def test_a_default_that_was_edited_beats_the_recorded_one(code, tmp_path):
+    model, path = saved(keras, code, lambda _, own: own["cooled"](), tmp_path / "m.keras")
+    (edited := tmp_path / "edited.py").write_text(CODE.replace("ture=1.0", "ture=5.0"))
+    assert Use.CALL in origin_of(opened(path, code=edited).model).doubts
+    oracle.assert_close(opened(path, code=f"{edited}:Cooled").model(X), model(X))
+
+
 def test_sizes_that_were_not_the_defaults_are_named(code, tmp_path):
     _, path = saved(keras, code, lambda _, own: own["Sized"]((5, 2)), tmp_path / "m.keras")
     with pytest.raises(Doubt, match=r"do not fit.*\n.*Sized's widths"):
@@ -239,6 +263,14 @@ def test_a_string_is_doubted_only_where_a_function_looks_the_same(lib, name, los
 def test_a_loss_is_named_with_its_arguments(lib, text, exponent, code):
     loss = named_loss(text, lib, Code(code, lib))
     oracle.assert_close(np.mean(loss(Y, X[:, :2])), np.mean(abs(Y - X[:, :2]) ** exponent))
+
+
+@pytest.mark.parametrize("lib", [keras, tf_keras])
+def test_a_function_keeps_its_from_logits(lib):
+    model, y = small(lib), (Y > 0).astype("float32")
+    result = gradscope.aggregate(model, (X, y), loss="binary_crossentropy(from_logits=True)")
+    oracle.assert_close(result["examples/loss"], lib.losses.binary_crossentropy(y, model(X), True))
+    assert not result.warnings
 
 
 def test_each_output_is_given_its_loss(tmp_path):
