@@ -224,7 +224,8 @@ class _Loader:
             model = self.reviver.model()
         except GradscopeError:
             # Keras passes `name` and `trainable` to a subclass whose __init__ may not take them.
-            if code and name in code.objects():
+            # A SavedModel gets its weights from Keras's loader alone.
+            if code and name in code.objects() and self.saved.layout is not Layout.SAVED_MODEL:
                 watching = self.reviver.watch.over(config, code.objects())
                 with contextlib.suppress(GradscopeError), watching:
                     return code.create(name, self._saved_arguments(name))

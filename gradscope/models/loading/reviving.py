@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib
 import importlib.util
+import inspect
 import json
 import math
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradscope.errors import GradscopeError
+from gradscope.errors import Doubt, GradscopeError
 from gradscope.models.loading import trust
 from gradscope.models.loading.arguments import Watch
 from gradscope.models.loading.layouts import Layout
@@ -53,6 +54,7 @@ class Reviver:
             if self.saved.layout is Layout.SAVED_MODEL:
                 if not self.trusted:
                     trust.check_graph(path)
+                self._check_graph_classes()
                 loader = private(library, "saving.legacy.save")
                 return loader.load_model(str(path.resolve()), compile=False)
             if not self.is_legacy:
@@ -62,6 +64,19 @@ class Reviver:
             if is_keras2(library):
                 return self._from_keras2_h5(config)
             return self._from_keras3_h5(config)
+
+    def _check_graph_classes(self) -> None:
+        """Keras 2 calls a class that wires its own graph with its defaults, and loads no weight."""
+        for node in config_nodes(self.saved.config):
+            kind = self.library.saving.get_registered_object(str(node.get("class_name")))
+            if kind and node.get("is_graph_network") and "input_layers" in node.get("config", ()):
+                takes = inspect.getfullargspec(kind.__init__)
+                if not (takes.varargs or "inputs" in takes.args):
+                    raise Doubt(
+                        f"{self.saved.path} holds the layers of {kind.__name__}, and not its "
+                        "arguments.\nLeave out --code, or name a function that returns the model "
+                        "as it was trained: --code FILE.py:Name"
+                    )
 
     def _from_keras2_h5(self, config: dict[str, Any]) -> "keras.Model":
         """Its later versions write a function as a .keras file has it, and read only a name."""

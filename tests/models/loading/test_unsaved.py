@@ -63,6 +63,14 @@ class Noisy(Sized):
         self.add_loss(self.decay * tf.reduce_sum(hidden))
         return self.last(self.drop(hidden, training=training))
 
+class Wired(keras.Model):
+    def __init__(self, scale=1.0, **kwargs):
+        x = keras.Input((4,))
+        super().__init__(x, keras.layers.Rescaling(scale)(keras.layers.Dense(2)(x)), **kwargs)
+
+def wired():
+    return Wired(5.0)
+
 class Scale(keras.layers.Layer):
     def __init__(self, factor=2.0, **kwargs):
         super().__init__(**kwargs)
@@ -300,3 +308,11 @@ def test_the_text_of_a_loss_is_never_run(text, message, tmp_path, monkeypatch):
     with pytest.raises(GradscopeError, match=message):
         named_loss(text, keras, None)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_saved_model_never_keeps_the_weights_that_its_class_drew(code, tmp_path):
+    model, path = saved(tf_keras, code, lambda _, own: own["wired"](), tmp_path / "wired")
+    with pytest.raises(Doubt, match="layers of Wired"):
+        opened(path, code=code)
+    for stated in (None, f"{code}:wired"):
+        oracle.assert_close(opened(path, code=stated).model(X), model(X))
