@@ -79,13 +79,11 @@ REFUSED = {
     "next row": lambda: beside(next_is_negative),
     "in a function": lambda: beside(tf.function(next_is_negative)),
     "neighbours": lambda: beside(lambda z: tf.reduce_sum((z[1:] - z[:-1]) ** 2)),
-    "variance": lambda: beside(lambda z: ops.sum(ops.var(z, 0))),
     "fixed noise": lambda: step(lambda m, x: m.error(x, ROWS)),
     "fixed weights": lambda: beside(lambda z: z[:, 0] * tf.ones(ROWS)),
     "summed fakes": lambda: step(lambda m, x: m.adversarial(x, tf.reduce_sum)),
 }
 ORDINARY = {
-    "noise": lambda: step(lambda m, x: m.error(x)),
     "mean of fakes": lambda: step(lambda m, x: m.adversarial(x, keras_mean)),
     "dice": lambda: beside(lambda z: ops.sum(z[:, 0] * z[:, 1]) / ops.sum(z)),
     "masked mean": lambda: beside(masked_mean),

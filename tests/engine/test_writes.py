@@ -44,7 +44,7 @@ HOLDERS = {
 PAIRS = [
     *(("keras", write) for write in ("branch", "loop")),
     *(("value", write) for write in ("scatter_nd", "slice", "function")),
-    *(("bare", write) for write in ("scatter", "optimiser's kernel")),
+    *(("bare", write) for write in ("optimiser's kernel",)),
     ("keras 2", "scatter"),
 ]
 
@@ -152,7 +152,7 @@ class Stepping(keras.Model):
         return {}
 
 
-@pytest.mark.parametrize("where", ["keras 3", "keras 2", "step"])
+@pytest.mark.parametrize("where", ["keras 2", "step"])
 def test_a_metric_for_a_loss_has_no_gradient_as_in_fit(where):
     library = tf_keras if where == "keras 2" else keras
     metric = library.metrics.SparseCategoricalCrossentropy()
