@@ -12,13 +12,10 @@ GROUPED = {
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '’\xa0\u202f]\d{3})+(,\d*)?"),
 }
 _SYMBOL = r"[$¢-¥\u20a0-\u20c0＄￥]"
-_AMOUNT = re.compile(rf"([+-]?)(?:US|R)?{_SYMBOL}\s*([+-]?[\d.].*)|(.*\d)\s*(?:{_SYMBOL}|[%％])")
-# What a spreadsheet or pandas calls a row that sums up the others.
-SUMMARY = re.compile(
-    r"(grand |sub ?)?(totals?|sum|mean|average|avg|median)|totaa?le?|summe|gesamt(summe)?|suma"
-    r"|somme|mittelwert|moyenne|итого|всего|合計|合计|总计|합계",
-    re.IGNORECASE,
+_AMOUNT = re.compile(
+    rf"([+-]?)[A-Z]{{0,2}}{_SYMBOL}\s*([+-]?[\d.].*)|([+-]?[\d.,](?:.*\d)?)\s*(?:{_SYMBOL}|[%％])"
 )
+_DEBT = re.compile(rf"\({_SYMBOL}.*\)|{_SYMBOL}\s*\(.*\)")  # as a spreadsheet shows it
 
 
 def is_missing(cell: str) -> bool:
@@ -39,6 +36,8 @@ def _reading(cell: str, mark: str) -> float | None:
 def readings(cell: str, marks: str = ".,") -> dict[str, float]:
     """What a cell is worth under each decimal mark that makes it a number."""
     cell = cell.strip().replace("−", "-")
+    if _DEBT.fullmatch(cell):
+        cell = "-" + cell[:-1].replace("(", "", 1)
     if amount := _AMOUNT.fullmatch(cell):
         # Where these stand first, a comma groups the thousands.
         if cell.lstrip("+-")[0] in "$£¥" and GROUPED["."].fullmatch(amount[2]):
@@ -86,7 +85,8 @@ def number(cell: str, mark: str | None, points: bool) -> float:
         if mark not in found:
             raise ValueError(f"does not use the decimal mark '{mark}' of the rows above")
         return found[mark]
-    if len(found) == 2 and abs(found["."] - found[","]) > 0 and ("," in cell or not points):
+    points = points and "," not in cell and not cell.rstrip().endswith("€")
+    if len(found) == 2 and abs(found["."] - found[","]) > 0 and not points:
         raise ValueError(
             f"could be {found['.']:g} or {found[',']:g}. Save the table with commas between "
             "columns, decimal points and no thousands separators"

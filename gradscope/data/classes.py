@@ -6,39 +6,42 @@ import numpy as np
 
 from gradscope.data import limits
 from gradscope.data.arrays import Array, Field, as_text, is_text
+from gradscope.data.grid import Coded
 from gradscope.data.inputs import fitted, require_whole
 from gradscope.data.log import Log, Place
-from gradscope.errors import GradscopeError, listing
+from gradscope.errors import Doubt, GradscopeError, listing
 from gradscope.spec import Output
 
+_GAPS = {"NA", "N/A", "#N/A", "n/a", "<NA>", "nan", "NaN", "NULL", "?"}
 
-class Numbered(Array):
+
+def _numbered(field: Field) -> Field:
     """Text labels as their positions among the sorted names."""
-
-    def __init__(self, field: Field) -> None:
-        self.texts, self.shape, self.dtype = field.array, field.array.shape, np.dtype(np.int32)
-        seen: set[str | bytes] = set()
-        # Every row counts, so that a class keeps its number whatever the slice.
-        for _, values in self.texts.blocks(range(self.shape[0])):
-            seen.update(values.ravel().tolist())
-            if len(seen) > limits.CLASSES:
-                raise GradscopeError(
-                    f"{field.label} holds over {limits.CLASSES:,} different texts, the limit for "
-                    "class names. Choose the labels with --y."
-                )
-        self.label, self.names = field.label, tuple(sorted({as_text(name) for name in seen} - {""}))
-        numbers = {name: number for number, name in enumerate(self.names)}
-        self.numbers = {text: numbers.get(as_text(text), -1) for text in seen}
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        texts = self.texts.take(rows)
-        numbers = np.array([self.numbers[text] for text in texts.ravel().tolist()], self.dtype)
-        if (blank := numbers.reshape(texts.shape) < 0).any():
-            row = Place(self.label, rows, Log()).first(blank)
+    seen: set[str | bytes] = set()
+    # Every row counts, so that a class keeps its number whatever the slice.
+    for _, values in field.array.blocks(range(field.array.shape[0])):
+        seen.update(values.ravel().tolist())
+        if len(seen) > limits.CLASSES:
             raise GradscopeError(
-                f"row {row} of {self.label} has no label. Fill it, or drop the row."
+                f"{field.label} holds over {limits.CLASSES:,} different texts, the limit for "
+                "class names. Choose the labels with --y."
             )
-        return numbers.reshape(texts.shape)
+    names = tuple(sorted({as_text(name) for name in seen} - {""}))
+    return replace(field, array=Coded(field.array, names, field.label), classes=names)
+
+
+def _refuse_gaps(label: str, names: tuple[str, ...]) -> None:
+    """A mark for a missing label would shift the numbers of the classes that follow it."""
+    gaps = _GAPS & set(names)
+    if all(name.isupper() and 1 < len(name) < 6 for name in names):
+        gaps -= {"NA"}  # a code among codes, as for North America
+    if all(len(name) == 1 for name in names):
+        gaps -= {"?"}
+    if gaps:
+        raise Doubt(
+            f"{min(gaps)!r} in {label} may be a class, or may mark a missing label.\n"
+            "Fill or drop those rows, or list it among the classes with --classes."
+        )
 
 
 class OneHot(Array):
@@ -84,8 +87,9 @@ def _in_order(field: Field, names: tuple[str, ...]) -> Field:
 def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log: Log) -> Field:
     """Number text labels, and make one-hot rows where the source could not hold them."""
     if is_text(field.array.dtype) and (field.flat or spec.loss != "other"):
-        numbered = Numbered(field)
-        field = replace(field, array=numbered, classes=numbered.names)
+        field = _numbered(field)
+        if not names:
+            _refuse_gaps(field.label, field.classes or ())
     width = spec.shape[-1] if spec.shape else 1
     if field.classes and names:
         field = _in_order(field, names)
@@ -93,10 +97,6 @@ def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log:
         numbering = listing(f"{name!r} = {number}" for number, name in enumerate(field.classes))
         order = "their own" if field.ordered else "sorted"
         log.note(f"{field.label}: classes are numbered in {order} order: {numbering}")
-        if gaps := {"NA", "N/A", "#N/A", "n/a", "nan", "NaN", "?"} & set(field.classes):
-            log.warn(
-                f"{field.label}: {min(gaps)!r} counts as a class, but may mark a missing label."
-            )
         if expected := spec.classes if spec.loss == "other" else width and max(width, 2):
             check_classes(field.label, field.classes, expected)
     single = fitted(field.array.shape[1:], ()) is not None and len(spec.shape) == 1

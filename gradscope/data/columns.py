@@ -14,7 +14,7 @@ from gradscope.data.grid import Cells, Grid
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection, named
 from gradscope.data.options import parse_slice, rows_needed
-from gradscope.data.totals import LAST_ROWS, Summary, find_summary
+from gradscope.data.totals import LAST_ROWS, Summary, find_subtotal, find_summary
 from gradscope.errors import Doubt, GradscopeError, listing
 from gradscope.spec import Input, Output
 
@@ -86,9 +86,16 @@ class Columns(Contents, Grid):
         length = self.length(needed)
         self.note_skipped(log)
         summary = self._summary if needed is None or length < needed + LAST_ROWS else None
+        stated = self.options.stated_slice or self.options.slice
+        row = None if stated else find_subtotal(self, summary.start if summary else length)
+        if row is not None:
+            raise Doubt(
+                f"{self.row_label(row)} holds the sums of other rows, so it may not be data.\n"
+                "Remove such rows, or say which rows are data with --slice START:STOP."
+            )
         if summary is None:
             return length
-        stop = parse_slice(self.options.stated_slice or self.options.slice).stop
+        stop = parse_slice(stated).stop
         if summary.certain:
             log.note(f"{self.name}: left out row {summary.start} and on, as totals of the others")
         if summary.certain or (stop is not None and 0 <= stop <= summary.start):

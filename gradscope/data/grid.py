@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from gradscope.data.arrays import Array, Field
+from gradscope.data.arrays import Array, Field, as_text
 from gradscope.data.cells import number
 from gradscope.data.textfile import not_unicode
 from gradscope.errors import GradscopeError, listing
@@ -164,12 +164,14 @@ class Coded(Array):
 
     def __init__(self, texts: Array, names: tuple[str, ...], label: str) -> None:
         self.texts, self.label, self.shape, self.dtype = texts, label, texts.shape, np.dtype("i4")
-        self.numbers = {name: number for number, name in enumerate(names)}
+        numbers = {as_text(name): number for number, name in enumerate(names)}
+        self._number = cache(lambda text: numbers.get(as_text(text), -1))
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        numbers = np.array([self.numbers.get(text, -1) for text in self.texts.take(rows)], "i4")
-        if (blank := numbers < 0).any():
+        texts = self.texts.take(rows)
+        numbers = np.array([*map(self._number, texts.ravel().tolist())], "i4").reshape(texts.shape)
+        if len(blank := np.nonzero(numbers < 0)[0]):
             raise GradscopeError(
-                f"row {rows[blank][0]} of {self.label} has no label. Fill it, or drop the row."
+                f"row {rows[blank[0]]} of {self.label} has no label. Fill it, or drop the row."
             )
         return numbers

@@ -10,7 +10,16 @@ from gradscope.data.cells import is_missing
 from gradscope.data.grid import Grid
 
 INDEX = re.compile(r"|unnamed: \d+(\.\d+)?|index", re.IGNORECASE)
-_ID = re.compile(r"(?i:(^|[\W_])(u?u?id|idx|key|no|nr|row|rownum(ber)?|serial))\.?$|[a-z](Id|ID)$")
+_ID = re.compile(
+    r"(?i:(^|[\W_])(u?u?id|idx|key|no|nr|row|row_?(num|number|names?)|serial)\.?$|^id[\W_]|^#$)"
+    r"|[a-z](Id|ID)$"
+)
+# Features that may well count the rows: a time, or one of a, b, c or x1, x2.
+_STEP = re.compile(
+    r".*(time|second|minute|hour|day|week|month|quarter|year|period|step|epoch|cycle|trend).*"
+    r"|age|[a-ftx-z]|\D*\d+",
+    re.IGNORECASE,
+)
 # Such as 7.25 kg, USD 7, <5 or (3.2), but no date and no code.
 _MEASURE = re.compile(r"([A-Z]{3} |\W{1,2})?\d[\d.,: ]*([^\d ]{0,12}|\D\D?\d+\D?)")
 _FEW = 5  # rows, below which numbers differ or rise by chance
@@ -53,14 +62,18 @@ def stand_ins(grid: Grid, columns: list[int], left: list[int]) -> list[int]:
         name, many = grid.names[column], len(values) >= _FEW
         with np.errstate(invalid="ignore"):
             distinct = (values % 1 == 0).all() and len(set(values)) == len(values)
-            serial = many and ((np.diff(values) > 0).all() or values.min() >= 1000)
+            crowded = len(values) ** 2 > 10 * np.ptp(values) > 80  # where a feature would repeat
+            serial = many and ((np.diff(values) > 0).all() or values.min() >= 1000 or crowded)
         first = many and column == leading
+        counter = _counts(values) and values[0] in (0, 1) and not _STEP.fullmatch(name)
         signs = (
             _ID.search(name) and (many or others),
             "measure" in others and (serial or first),
             "category" in others and (_counts(values) or (serial and first)),
+            counter and (others or (first and len(columns) > 1)),
         )
-        if name.casefold() == "id" or (distinct and any(signs)):
+        named = name.casefold() == "id" or (_ID.search(name) and "measure" in others)
+        if named or (distinct and any(signs)):
             found.append(column)
     return found
 

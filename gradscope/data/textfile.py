@@ -23,7 +23,7 @@ BLOCK = 256 * 1024
 _LEGACY = "cp1252"
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_PACKED = {b"\x1f\x8b": gzip, b"BZh91AY": bz2, b"\xfd7zXZ": lzma}
+_PACKED = {b"\x1f\x8b": gzip, b"\xfd7zXZ": lzma} | {b"BZh%d1AY" % n: bz2 for n in range(1, 10)}
 
 
 def is_packed(head: bytes) -> bool:

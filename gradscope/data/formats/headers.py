@@ -9,7 +9,7 @@ from gradscope.data import keys
 from gradscope.data.cells import is_fraction, is_number, is_word, readings
 
 Row = list[str]
-_UNIT = re.compile(r"(?![#<>~]|[+-]?[\d.]).+|1/.+|10\^.+")
+_UNIT = re.compile(r"(?![#<>~]|[+-]?[\d.]|(?i:unknown|missing|error|pending)).+|1/.+|10\^.+")
 
 
 def names_labels(row: Row) -> bool:
@@ -68,6 +68,12 @@ def _in_series(rows: np.ndarray) -> np.ndarray:
     return np.asarray(rising | falling if count > 7 else _evenly_spaced(rows))
 
 
+def _are_years(rows: np.ndarray) -> np.ndarray:
+    steps = np.diff(rows)
+    ordered = (steps > 0).all(1) | (steps < 0).all(1)
+    return np.asarray(np.isin(rows, range(1950, 2051)).all(1) & ordered)
+
+
 def _numbers_are_names(cells: Row, body: list[Row]) -> bool | None:
     first, below = np.array([*map(_value, cells)]), np.array([[*map(_value, r)] for r in body])
     if len(set(first)) < len(first):
@@ -80,6 +86,7 @@ def _numbers_are_names(cells: Row, body: list[Row]) -> bool | None:
         far = (beyond > 3 * (high - low)) & (len(below) > 3)
         alike = _in_series(below).mean()
         series = _in_series(first[None])[0] and alike < 0.1
+        years = _are_years(first[None])[0] and _are_years(below).mean() < 0.1
     if trend.all():
         return False
     # Whole numbers above columns that never have one.
@@ -97,7 +104,7 @@ def _numbers_are_names(cells: Row, body: list[Row]) -> bool | None:
     if counting:
         usual = alike > 0.5 or (count == 2 and (alike > 0.1 or np.isin(below, (0, 1)).all()))
         return False if usual else None
-    return None if (series and (outside or count > 3)) or (unlike and many) else False
+    return None if years or (series and (outside or count > 3)) or (unlike and many) else False
 
 
 def is_second_header(row: Row, kinds: list[str], body: list[Row]) -> bool:

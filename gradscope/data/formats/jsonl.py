@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 from gradscope.data.frames import Frame
@@ -17,6 +18,15 @@ def _record(line: str) -> dict[str, object]:
     return record
 
 
+def _flat(record: dict[str, object], prefix: str = "") -> dict[str, object]:
+    """pandas's json_normalize would move the nested keys behind the others."""
+    cells: dict[str, object] = {}
+    for key, value in record.items():
+        name = prefix + key
+        cells |= _flat(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return cells
+
+
 class JsonLines(Frame):
     is_text = True
 
@@ -28,14 +38,17 @@ class JsonLines(Frame):
             if not text.is_valid(line):
                 raise text.invalid(f"line {number} of {path}")
             try:
-                records += [_record(line)] if line.strip() else []
+                records += [_flat(_record(line))] if line.strip() else []
             except (ValueError, RecursionError) as error:
                 raise GradscopeError(
                     f"line {number} of {path} is not a JSON object: "
                     f"{getattr(error, 'msg', error)}.\n"
                     'JSON Lines has one on each line, such as {"age": 31, "y": 0}.'
                 ) from error
-        super().__init__(pd.json_normalize(records), options, resources, str(path))
+        # Some writers omit the key of a missing value, so the fullest line gives the order.
+        fullest: dict[str, object] = max(records, key=len, default={})
+        names = list(dict.fromkeys(chain(fullest, *records)))
+        super().__init__(pd.DataFrame(records, columns=names), options, resources, str(path))
         self.guessed_encoding = text.guessed
 
 

@@ -56,6 +56,12 @@ def test_long_decimals_are_exact(tmp_path, name):
     assert batch.x[0].ravel().tolist() == [*map(float, cells)]
 
 
+def test_json_keys_keep_their_order_though_nested_or_omitted(tmp_path):
+    path = tmp_path / "t.jsonl"
+    path.write_text('{"c": 3, "y": 0}\n{"size": {"a": 1, "b": 2}, "c": 3, "y": 1}\n')
+    same(whole(path, signature((3,)), slice="1:")[0].x[0], [[1, 2, 3]])
+
+
 def test_an_ordered_categorical_keeps_its_order(tmp_path):
     frame = FRAME.assign(y=ORDERED).sort_values("y")[:8]  # no row is large
     frame.to_parquet(path := tmp_path / "t.parquet", row_group_size=3)

@@ -46,6 +46,8 @@ def lines(*rows):
         ([400.5, 410.5, 420.5, "fat"], REAL, True),
         (range(4), WHOLE % 5, None),
         ([30, 40, 50, 60], WHOLE, None),
+        ([2019, 2020, 2021], WHOLE[:, :3] * 50, None),
+        ([1990, 2004], [[1961, 1999], [1975, 2011], [2001, 2002]], False),
         ([7157, 672, 1956, 4609], REAL, None),
         ([0], REAL[:, :1], None),
         (REAL[0], REAL[1:], False),
@@ -107,6 +109,42 @@ def test_a_slice_settles_a_doubtful_last_row(read):
     assert [len(read(frame, model(3), slice=s)) for s in ("0:12", "0:13")] == [12, 13]
 
 
+def test_a_total_is_found_above_other_summaries(read):
+    def table(*titles):
+        rows = [*REAL, REAL.sum(0), REAL.min(0), REAL.max(0)]
+        return pd.DataFrame(rows, [*NAMES, *titles], [*"abcy"]).to_csv()
+
+    assert len(read(table("Total", "Min", "Max"), model(3))) == 12
+    with pytest.raises(Doubt, match="--slice 0:12"):
+        read(table("Yhteensä", "Pienin", "Suurin"), model(3))
+    people = pd.DataFrame(REAL, [*NAMES[1:], "Max"], [*"abcy"])
+    assert len(read(people.to_csv(), model(3))) == 12
+
+
+@pytest.mark.parametrize(("row", "summed"), [(0, REAL), (5, REAL[:5])])
+def test_a_total_among_the_rows_is_refused(read, row, summed):
+    def table(values):
+        titles = [*NAMES[:row], "Total", *NAMES[row:]]
+        return pd.DataFrame(np.insert(REAL, row, values, 0), titles, [*"abcy"]).to_csv()
+
+    with pytest.raises(Doubt, match=rf"row {row} .* sums(.|\n)*--slice"):
+        read(table(summed.sum(0)), model(3))
+    assert len(read(table(summed.sum(0)), model(3), slice="1:")) == 12
+    assert len(read(table(REAL[0] + 1), model(3))) == 13  # an oil company
+
+
+def test_a_mark_for_a_missing_label_is_no_class(read):
+    def table(*names):
+        return lines("ay", *((0.5, name) for name in names))
+
+    for gap in ("NA", "?"):
+        with pytest.raises(Doubt, match=r"missing label(.|\n)*--classes"):
+            read(table("ash", gap, "oak"), signature((1,)))
+        stated = read(table("ash", gap, "oak"), signature((1,)), classes=["ash", "oak", gap])
+        same(stated.y[0], [0, 2, 1])
+    same(read(table("EU", "NA", "AS"), signature((1,))).y[0], [1, 2, 0])
+
+
 def test_ordinary_tables_keep_every_row(read):
     random = np.random.default_rng(1)
     tables = [[[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 0]], [[1, 2, 3], [2, 4, 6], [3, 6, 9]]]
@@ -128,6 +166,13 @@ def test_ordinary_tables_keep_every_row(read):
         ({"ticket": TICKETS, "sex": [*"mf"] * 6}, True),
         ({"ticket": TICKETS, "fare": [f"{n} kr" for n in REAL[:, 1]]}, True),
         ({"ticket": TICKETS, "fare": np.nan, "note": NAMES}, True),
+        ({"customer": COUNT}, True),
+        ({"day sold": [f"2024-05-{n:02}" for n in COUNT], "n": COUNT - 1}, True),
+        ({"seat": np.roll(COUNT, 5), "sex": [*"mf"] * 6}, True),
+        ({"id_cliente": TICKETS}, True),
+        ({"ward_id": COUNT % 4, "dose": [f"{n} mg" for n in REAL[:, 1]]}, True),
+        ({"month": COUNT}, False),
+        ({"x1": COUNT}, False),
         ({"year": COUNT + 1990}, False),
         ({"user_id": COUNT % 4}, False),
         ({"town": NAMES, "people": TICKETS}, False),
