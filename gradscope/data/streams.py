@@ -215,8 +215,10 @@ class Stream(Contents):
                     "Every batch needs the same arrays, of equal length."
                 )
             size += sum(spools[path].add(values) for path, values in leaves.items())
-            rows += lengths.pop()[0]
+            rows += (length := lengths.pop()[0])
             if needed is not None and rows >= needed:
+                break
+            if count == INFINITE and not length:  # a PyDataset that has sliced past its arrays
                 break
             if needed is None and count < 0 and _endless(rows, size):
                 raise GradscopeError(
