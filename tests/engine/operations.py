@@ -98,6 +98,8 @@ RAW = {
     "gradients of older versions": lambda x: (
         tf.raw_ops.EluGrad(gradients=x, outputs=-x) * tf.raw_ops.SeluGrad(gradients=x, outputs=x)
     ),
+    "of newer versions": lambda x: tf.raw_ops.SoftplusGrad(gradients=x, features=-x),
+    "remainder": lambda x: tf.truncatemod(order(x), 3),
     "variable": lambda x: tf.math.squared_difference(tf.gather(TABLE, order(x)), x[0, :, 0]),
     "patches": lambda x: tf.image.extract_patches(x, (1, 2, 2, 1), [1] * 4, [1] * 4, "SAME"),
     "whole numbers": lambda x: tf.bitwise.bitwise_xor(order(x) & 1, order(x) | 2),
@@ -185,13 +187,13 @@ MATRICES = {
     "eigh": lambda x: ops.eigh(square(x))[0],
     "solve": lambda x: ops.solve(square(x), x[..., :2, :]),
     "solve_triangular": lambda x: ops.solve_triangular(square(x), x[..., :2, :]),
-    "diag": lambda x: ops.diag(x[0, 0, 0]),
+    "diag": lambda x: tf.linalg.diag(x),
     "outer": lambda x: ops.outer(x[0, 0], x[0, 1]),
     "fft": lambda x: ops.fft((x, x**2))[1],
     "rfft": lambda x: ops.irfft(tuple(part**2 for part in ops.rfft(ops.swapaxes(x, -1, -2)))),
     "scatter": lambda x: ops.scatter(order(x)[:, None] // 2, x[0, :, 0, 0], (3,)),
     "scatter_update": lambda x: ops.scatter_update(x[0], order(x)[:1, None], x[0, :1] ** 2),
-    "searchsorted": lambda x: ops.searchsorted(ops.sort(x[0, 0, :, 0]), x[0, 1, :, 0]),
+    "searchsorted": lambda x: tf.searchsorted(ops.sort(x), x**2),
     "extract_patches": lambda x: ops.image.extract_patches(x, 2),
     "bicubic": lambda x: ops.image.resize(x, (5, 3), "bicubic"),
 }
