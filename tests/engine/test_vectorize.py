@@ -55,7 +55,8 @@ def test_every_rule_and_every_operation_keeps_rows_apart(monkeypatch):
         for name, results in together.items():
             for number, got in enumerate(results):
                 want = np.concatenate([found[name][number] for found in each])
-                if got.shape != want.shape or not np.allclose(got, want, 1e-4, 1e-4):
+                rounding = 3e-5 * (1 + np.abs(want.astype(float)).max())
+                if got.shape != want.shape or not np.allclose(got, want, 1e-4, rounding):
                     wrong.append(f"{table}: {name}, result {number}")
         wrong += [f"{table}: {kind} ran alone" for kind in alone if ordinary]
     assert not wrong
