@@ -175,6 +175,7 @@ class BatchHessian(OnWeights):
         self._feed = feed
         with explained("the model failed with the rows as one batch"), engine.structure.guarded():
             self._traced = graphs.Traced(product, feed, rows=len(feed))
+            engine.structure.protect(self._traced)
         self._check_symmetric(self._product, self._traced.graph)
 
     def _product(self) -> np.ndarray:
@@ -185,9 +186,9 @@ class BatchHessian(OnWeights):
             return self._joined(self._traced(self._feed))
 
 
-def stand_in(engine: Engine, like: Feed | None = None) -> str | None:
+def stand_in(engine: Engine, like: Feed) -> str | None:
     """A warning, where there is no Gauss-Newton matrix."""
-    if like is None or width(engine.objective, like):
+    if width(engine.objective, like):
         return None
     return (
         f"There is no Gauss-Newton matrix for {engine.objective.description}: that takes a loss "

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from gradscope import caveats
 from gradscope.binding import engine_for, preprocessor_of
+from gradscope.coupling import refuse_rows
 from gradscope.data import DataOptions, check_batch, open_source
 from gradscope.data.arrays import as_text, is_text
 from gradscope.data.live import to_group
@@ -170,13 +171,13 @@ class Scope:
 
         It acts on the chosen weights, flattened and joined in model order.
         """
-        from gradscope.operators import Operator, stand_in  # SciPy takes a while to import
+        from gradscope.operators import Operator  # SciPy takes a while to import
 
         with self._following():
             check_choice("matrix", matrix, get_args(Matrix))
             engine, feed = self._prepare(x, y, sample_weight)
-            if matrix == "ggn" and (text := stand_in(engine)):
-                warnings.warn(text, stacklevel=2)
+            first = engine.program(Request(self._chosen(engine), frozenset(["sum"])), feed)
+            refuse_rows(engine, first.plan, feed)
 
             def feeds(size: int) -> Iterator[Feed]:
                 return (rows_of(feed, start, start + size) for start in range(0, len(feed), size))
@@ -263,6 +264,7 @@ class Scope:
     def _program(self, engine: Engine, request: Request, feed: Feed) -> Program:
         program = engine.program(request, feed)
         if program not in self._used:
+            refuse_rows(engine, program.plan, feed)
             self._used.add(program)
         elif tf.executing_eagerly() and len(feed) >= _LEAST_COMPILED_ROWS:
             program.compile(feed, None if "full" in request.forms else program.batch_size)

@@ -72,7 +72,7 @@ class ClassEvidence:
         from scipy import stats
 
         rows, count = np.isin(self.labels, cycle), len(self.best)
-        ranks = stats.rankdata(self.chances[np.ix_(rows, sorted(cycle))], axis=0)
+        ranks = stats.rankdata(self.chances[np.ix_(rows, np.sort(cycle))], axis=0)
         columns = np.searchsorted(sorted(cycle), self.best[self.labels[rows]])
         tried = math.lgamma(count + 1) - math.lgamma(count - len(cycle) + 1) - math.log(len(cycle))
         return bool(stats.norm.logsf(_association(ranks, columns)) + tried < math.log(_BY_CHANCE))

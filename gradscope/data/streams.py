@@ -81,7 +81,7 @@ def _has_batch_step(dataset: Any) -> bool:
     kind = type(dataset).__name__
     if "Unbatch" in kind or "Batch" in kind:
         return "Unbatch" not in kind
-    return any(map(_has_batch_step, getattr(dataset, "_inputs", list)()))
+    return any(map(_has_batch_step, dataset._inputs()))
 
 
 def _batches(data: Any, inputs: Inputs, needed: int | None) -> tuple[Iterator[Any], int]:

@@ -12,8 +12,9 @@ import keras
 import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
-from gradscope.models import dialect, losses, ports
-from gradscope.models.isolation import isolate, loop_counters
+from gradscope.models import dialect, losses, ports, private
+from gradscope.models.draws import loop_counters
+from gradscope.models.isolation import isolate
 from gradscope.models.network import Network
 from gradscope.models.recurrence import Loop, replace_loop
 from gradscope.models.shadow import Shadows
@@ -248,7 +249,7 @@ def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
             if settings.of == "step":
                 find = partial(losses.output_losses, model, settings=settings, dtype=network.dtype)
                 losses.compile_with(shadows, model, find)
-                run.step = run_step(model, network.names, run.as_given_to_fit(), run.seed)
+                run.step = run_step(model, network.names, run.as_given_to_fit())
                 run.outputs = [None] * max(1, len(settings.labels))  # a place for each label
             else:
                 run.nested = model(run.inputs, training=settings.training and takes_training(model))
@@ -287,7 +288,7 @@ def _rewriting(graph: tf.Graph, rewrites: Sequence[Rewrite]) -> Iterator[None]:
 
 def takes_training(model: keras.Model) -> bool:
     """Keras 3's `fit` calls a model in inference mode unless its `call` names `training`."""
-    return bool(getattr(model, "_call_has_training_arg", True))
+    return bool(private.optional(model, "_call_has_training_arg", True))
 
 
 def _unpadded(feed: Feed) -> tuple[tuple[tf.Tensor, ...], ...]:

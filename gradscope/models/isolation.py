@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import tensorflow as tf
 
 from gradscope.models import dialect, private
-from gradscope.models.draws import loop_counters, seed_draws
+from gradscope.models.draws import seed_draws
 from gradscope.models.shadow import Shadows
 
 if TYPE_CHECKING:
     import keras
-
-__all__ = ["Listener", "is_stateful", "isolate", "loop_counters"]
 
 
 class Listener(Protocol):

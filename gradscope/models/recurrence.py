@@ -71,7 +71,8 @@ def _plain_cell(layer: keras.Layer) -> Cell | None:
     if kind not in _GATES:
         return None
     # The cell is never called, so nothing may hang on its call.
-    patched = any(inspect.isroutine(getattr(type(cell), name, None)) for name in vars(cell))
+    own = vars(cell).keys() - {"build", "quantize"}  # Keras wraps these two on every layer
+    patched = any(inspect.isroutine(getattr(type(cell), name, None)) for name in own)
     if patched or cell.activity_regularizer is not None:
         return None
     activations = cell.activation, getattr(cell, "recurrent_activation", cell.activation)

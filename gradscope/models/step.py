@@ -65,7 +65,7 @@ class Taped:
             )
 
 
-def run_step(model: keras.Model, names: Names, data: object, seed: object = None) -> Taped:
+def run_step(model: keras.Model, names: Names, data: object) -> Taped:
     taped, graph = Taped(names), tf.compat.v1.get_default_graph()
     start, gradient = tf.GradientTape.__init__, tf.GradientTape.gradient
 

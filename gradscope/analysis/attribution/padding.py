@@ -147,6 +147,7 @@ class Padding:
 
         with explained("the model's masks cannot be read"):
             row = graphs.Traced(one_row, self._program.plan.row.inputs, rows=1)
+            self._engine.structure.protect(row)
         return Mapped(row, self._engine.structure, lambda survey: survey)
 
 
