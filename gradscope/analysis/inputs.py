@@ -19,7 +19,7 @@ from gradscope.analysis.attribution.baseline import (
 )
 from gradscope.analysis.attribution.moved import REQUEST, Mover, Points
 from gradscope.analysis.attribution.padding import Padding
-from gradscope.analysis.words import Vocabulary, vocabularies
+from gradscope.analysis.words import vocabularies
 from gradscope.data import Batch
 from gradscope.engine import graphs
 from gradscope.engine.holding import has_hidden_mask, mask_tests
@@ -87,7 +87,7 @@ class Inputs(AtSites):
         self.program = setup.program(REQUEST)
         self.sites = {place.label: place.name for place in self.program.plan.row.outputs.sites}
         self.embedded = self.engine.objective.encodings.sites
-        self._vocabularies = _by_site(setup)
+        self._vocabularies = vocabularies(setup)
         self.fingerprints["vocabulary"] = str(crc32(ascii(self._vocabularies).encode()))
 
     def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
@@ -281,7 +281,7 @@ class Integrated(Moving):
             advice = (
                 "Leave out --steps, and each row gets as many as it needs."
                 if self._steps
-                else "Their objective is not finite, or changes by too little to measure against."
+                else "Their input or objective is not finite, or the change is too small to judge."
             )
             rows = listing(found.first_missed) + (" and more" if found.missed > 5 else "")
             writer.warn(
@@ -300,21 +300,6 @@ def _not_converged(row: int, error: float) -> str:
         "Try another --baseline, or use --method times-input. With --steps K, the sum over K "
         "steps is given whatever its error."
     )
-
-
-def _by_site(setup: Setup) -> dict[str, Vocabulary]:
-    structure, found = setup.engine.structure, vocabularies(setup)
-    by_call = {
-        call: found[name]
-        for port in structure.inputs
-        for name, call in structure.stand_ins(port.name).items()
-        if name in found
-    }
-    return {
-        name: by_call[encoding.layer, encoding.number]
-        for name, encoding in setup.engine.objective.encodings.sites.items()
-        if (encoding.layer, encoding.number) in by_call
-    }
 
 
 _METHODS: dict[str, type[Inputs]] = {

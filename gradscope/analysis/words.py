@@ -11,7 +11,7 @@ from gradscope.data import Batch
 from gradscope.data.lists import read_list
 from gradscope.engine import graphs
 from gradscope.errors import GradscopeError
-from gradscope.models.dialect import is_a, is_encoder
+from gradscope.models.dialect import is_a
 from gradscope.models.forward import Call, Forward
 from gradscope.run.setup import Setup
 
@@ -44,9 +44,8 @@ def vocabularies(setup: Setup) -> dict[str, Vocabulary]:
     structure, given = setup.engine.structure, setup.options["vocabulary"]
     calls = {
         site: call
-        for port in structure.inputs
-        for site, (layer, number) in structure.stand_ins(port.name).items()
-        if not is_encoder((call := structure.run.calls[layer][number]).layer)
+        for site, encoding in setup.engine.objective.encodings.sites.items()
+        if is_a((call := structure.run.calls[encoding.layer][encoding.number]).layer, "Embedding")
     }
     if given is not None and not calls:
         raise GradscopeError("--vocabulary names token ids, and no input goes into an Embedding.")

@@ -35,16 +35,11 @@ class Engine:
         self._programs: dict[Hashable, Program] = {}
         self._wholes: dict[Hashable, Traced[Feed, whole.Whole]] = {}
 
-    def feed(self, batch: Batch, points: Mapping[str, np.ndarray] | None = None) -> Feed:
-        """A batch as tensors. `points` replace inputs, or the embeddings that stand in for them."""
-        embedded, x = dict(points or {}), list(batch.x)
-        for number, port in enumerate(self.signature.inputs):
-            if port.name in embedded and not self.structure.stand_ins(port.name):
-                x[number] = _as_dtype(embedded.pop(port.name), x[number].dtype)
+    def feed(self, batch: Batch) -> Feed:
         pairs = zip(batch.y, batch.sample_weight, strict=True)
         weights = tuple(None if y is None else weight for y, weight in pairs)
         index = batch.index.astype(np.int64, copy=False)
-        feed = Feed(index, tuple(x), batch.y, weights, embedded, lengths=batch.lengths)
+        feed = Feed(index, tuple(batch.x), batch.y, weights, {}, lengths=batch.lengths)
         return map_tensors(tf.constant, feed)
 
     def program(self, request: Request, like: Feed) -> Program:
@@ -115,12 +110,6 @@ class Engine:
 
 def _layout(feed: Feed) -> str:
     return repr(map_tensors(lambda tensor: (tensor.dtype, tuple(tensor.shape)[1:]), feed))
-
-
-def _as_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if dtype.kind in "iu":  # a model that takes integer pixels can only be shown the nearest ones
-        values = np.clip(values.round(), np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return values.astype(dtype, copy=False)
 
 
 def clipping(feed: Feed, clip: float | tf.Tensor | None) -> Feed:

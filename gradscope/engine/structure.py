@@ -1,6 +1,5 @@
 """A first trace on a batch of one, to learn what the model takes, gives and does."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -94,7 +93,6 @@ class Structure:
         results = [value for value in [*ends, *run.terms] if isinstance(value, tf.Tensor)]
         drawn = writes.downstream([run.feed.index])
         self.seeded = any(result.op in drawn for result in results)
-        self._stand_ins: dict[str, dict[str, tuple[str, int]]] = {}
         self.inputs = tuple(map(self._described, inputs, run.feed.x))
 
     def _trace(self, inputs: list[Input], shapes: list[tuple[int, ...]]) -> Forward:
@@ -125,32 +123,6 @@ class Structure:
             for layer in self.network.names.layers.values()
         )
         return replace(port, vocabulary=min(sizes, default=None), rescales=rescales)
-
-    def stand_ins(self, name: str) -> dict[str, tuple[str, int]]:
-        """For ids or categories, the (layer, call number) of each embedding or encoding."""
-        if name not in self._stand_ins:
-            x = self.run.feed.x[[port.name for port in self.inputs].index(name)]
-            self._stand_ins[name] = numbered(name, self._embeddings(x))
-        return self._stand_ins[name]
-
-    def _embeddings(self, x: tf.Tensor) -> list[tuple[str, int]]:
-        if is_float(x) and graphs.has_gradient_path(x, self.run.outputs):
-            return []
-        reached = graphs.downstream([x])
-        # A cross of several inputs is counted once, with the first.
-        before = graphs.downstream(itertools.takewhile(lambda t: t is not x, self.run.feed.x))
-        found = []
-        for layer, calls in self.run.calls.items():
-            for number, call in enumerate(calls):
-                output = next(iter(call.outputs), None)
-                if output is None:
-                    continue
-                if dialect.is_encoder(call.layer) and isinstance(output, tf.Tensor):
-                    found += [(layer, number)] * (output.op in reached and output.op not in before)
-                elif dialect.is_a(call.layer, "Embedding") and is_float(output):
-                    looks_up = output.shape.rank == call.input.shape.rank + 1  # not a tied output
-                    found += [(layer, number)] * (looks_up and call.input.op in reached)
-        return found
 
     @property
     def has_own_terms(self) -> bool:

@@ -65,7 +65,9 @@ class Path:
         size = sum(row_sums(abs(values)) for values in self.attributions.values())
         rounding = _ROUNDING[self._mover.engine.structure.precision] * np.maximum(self._scale, size)
         harmless = self._gaps() <= np.maximum(_CANCELLING * size, 16 * rounding)
-        return np.isfinite(self._end) & ~(self.errors() <= TOLERANCE) & ~harmless
+        # A row that holds a NaN has no path, even if the model fills the value in.
+        has_path = np.isfinite(self._end + sum(map(row_sums, self._spans.values())))
+        return has_path & ~(self.errors() <= TOLERANCE) & ~harmless
 
     def _gaps(self) -> np.ndarray:
         return np.asarray(abs(sum(map(row_sums, self.attributions.values())) - self._change))

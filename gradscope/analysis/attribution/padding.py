@@ -31,6 +31,8 @@ class Survey:
     real: dict[Place, tf.Tensor] = field(default_factory=dict)
     # Masks of the right shape that were made for other tensors. The gradient says if they apply.
     possible: dict[Place, list[tf.Tensor]] = field(default_factory=dict)
+    # Those that come from another sequence, which may merely be as long as this one.
+    foreign: dict[Place, list[tf.Tensor]] = field(default_factory=dict)
 
 
 class Padding:
@@ -75,12 +77,14 @@ class Padding:
         }
         if self._exists:
             survey = self._survey(batch)
-            read = self._read(batch) if any(survey.possible.values()) else {}
+            doubtful = any([*survey.possible.values(), *survey.foreign.values()])
+            read = self._read(batch) if doubtful else {}
             for place, flags in real.items():
                 flags &= survey.real[place]
-                for mask in survey.possible[place]:
-                    applies = _in_row(read[place] & mask) & ~_in_row(read[place] & ~mask)
-                    flags[applies] &= mask[applies]
+                for masks, is_foreign in ((survey.possible, False), (survey.foreign, True)):
+                    for mask in masks[place]:
+                        applies = _applies(mask, read[place], every_step=is_foreign)
+                        flags[applies] &= mask[applies]
         for number, (off, places) in self._marks.items():
             for place in places:
                 steps = _steps(batch.x[number]) != off
@@ -107,13 +111,18 @@ class Padding:
     def _switched_off(
         self, trial: Batch, number: int, off: int, places: list[Place]
     ) -> list[Place]:
-        """The places whose later steps have a gradient, and lose it when this input says `off`."""
+        """The places whose later steps, and only they, lose their gradient at the value `off`."""
         read = []
         for later in (1 - off, off):
             x = [x.copy() for x in trial.x]
             x[number][:, :1], x[number][:, 1:] = 1 - off, later
             read.append(self._read(replace(trial, x=tuple(x))))
-        return [p for p in places if read[0][p][:, 1:].any() and not read[1][p][:, 1:].any()]
+        whole, cut = read
+        return [
+            p
+            for p in places
+            if whole[p][:, 1:].any() and cut[p][:, :1].any() and not cut[p][:, 1:].any()
+        ]
 
     def _read(self, batch: Batch) -> Flags:
         """Where the gradient is not zero."""
@@ -141,7 +150,10 @@ class Padding:
                     real, possible = masks.real(site.value), []
                 real = tf.ones_like(site.value, tf.bool) if real is None else real
                 found.real[place] = site.as_row(real)
-                found.possible[place] = [site.as_row(mask) for mask in possible]
+                found.possible[place], found.foreign[place] = [], []
+                for mask in possible:
+                    kind = found.foreign if _is_foreign(run, mask, site) else found.possible
+                    kind[place].append(site.as_row(mask))
                 found.values[place] = site.as_row(tf.cast(site.value, objective.network.dtype))
             return found
 
@@ -171,6 +183,20 @@ def _at_input(
     if own:
         return real & own[0].over(value), []
     return real, list(_possible(run, site, masks, tests))
+
+
+def _is_foreign(run: Forward, mask: tf.Tensor, site: Site) -> bool:
+    others = graphs.upstream([mask]) - graphs.upstream([site.value])
+    return any(x.op in others and x.shape[1:].num_elements() != 1 for x in run.feed.x)
+
+
+def _applies(mask: np.ndarray, read: np.ndarray, every_step: bool) -> np.ndarray:
+    """The rows whose gradient keeps to the mask. After max pooling it may do so by chance."""
+    applies = _in_row(read & mask) & ~_in_row(read & ~mask)
+    if every_step:
+        features = tuple(range(2, mask.ndim))
+        applies &= ~_in_row(mask.any(features) & ~read.any(features))
+    return np.asarray(applies)
 
 
 def _compared(test: tf.Operation) -> tf.Operation:

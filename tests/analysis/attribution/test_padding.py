@@ -239,3 +239,34 @@ def test_a_mask_inside_an_inner_graph_is_refused():
     model = stack(keras, layers.Lambda(lambda x: inner(x), output_shape=(2,)))
     with pytest.raises(gradscope.GradscopeError, match="cannot be held fixed"):
         gradscope.input_gradients(model, padded(STEPS), of="output", method="smoothgrad")
+
+
+def test_the_mask_of_one_sequence_does_not_freeze_another():
+    """The maximum of `b` lies, by chance, where `a` is real."""
+    a, b = keras.Input((3, 1), name="a"), keras.Input((3, 1), name="b")
+    mean = layers.GlobalAveragePooling1D()(layers.Masking()(a))
+    model = keras.Model([a, b], mean + layers.GlobalMaxPooling1D()(b))
+    x = [np.float32([[[1], [1], [0]]]), np.float32([[[4], [2], [0]]])]
+    baseline = {"b": np.float32([[0], [0], [4]])}
+    result = gradscope.input_gradients(
+        model, (x,), of="output", method="integrated", baseline=baseline, steps=2
+    )
+    oracle.assert_close(result["input/b"], np.float32([[[2], [0], [-2]]]))
+
+
+def test_flags_that_silence_the_whole_network_are_no_mask():
+    x, flags = keras.Input((2,), name="x"), keras.Input((2,), name="flags")
+    model = keras.Model([x, flags], ops.relu(ops.sum(x - 9 * flags, 1, keepdims=True)))
+    rows = [np.float32([[1, 2], [3, 4]]), np.float32([[0, 0], [0, 1]])]
+    result = gradscope.input_gradients(
+        model, (rows,), of="output", method="smoothgrad", noise=0, steps=1
+    )
+    oracle.assert_close(result["input/flags"], np.float32([[-9, -9], [0, 0]]))
+
+
+def test_a_missing_value_that_the_model_fills_in_spoils_only_its_row():
+    model = stack(keras, layers.Lambda(lambda x: ops.nan_to_num(x) ** 2), shape=(2,))
+    x = np.float32([[1, 2], [np.nan, 3]])
+    result = gradscope.input_gradients(model, x, of="output", method="integrated")
+    oracle.assert_close(result["input"][0], x[0] ** 2)
+    assert any("(rows 1)" in warning for warning in result.warnings)
