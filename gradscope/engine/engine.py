@@ -39,7 +39,7 @@ class Engine:
         pairs = zip(batch.y, batch.sample_weight, strict=True)
         weights = tuple(None if y is None else weight for y, weight in pairs)
         index = batch.index.astype(np.int64, copy=False)
-        feed = Feed(index, tuple(batch.x), batch.y, weights, {}, lengths=batch.lengths)
+        feed = Feed(index, tuple(batch.x), batch.y, weights, lengths=batch.lengths)
         return map_tensors(tf.constant, feed)
 
     def program(self, request: Request, like: Feed) -> Program:

@@ -103,26 +103,51 @@ CASES = {
 }
 
 
-METHODS = {
-    "smoothgrad": {"method": "smoothgrad", "steps": 3},
-    "integrated": {"method": "integrated", "baseline": "mean"},
-}
+SMOOTHGRAD = {"of": "output", "method": "smoothgrad", "steps": 1, "noise": 0.2, "seed": 0}
 
 
-@pytest.mark.parametrize(
-    ("case", "method"),
-    [*((case, "smoothgrad") for case in CASES if case != "recurrent"), ("recurrent", "integrated")],
-)
-def test_padding_changes_nothing(case, method):
-    options = METHODS[method]
-    model, *both = CASES[case]()
-    both = [x if x[1:] else x[0] for x in both]
-    bare, long = (gradscope.input_gradients(model, (x,), of="output", **options) for x in both)
-    assert np.any(bare[next(iter(bare))])
-    for name in bare:
-        np.testing.assert_allclose(long[name][:, :3], bare[name], rtol=1e-3, atol=1e-6)
-        assert not long[name][:, 3:].any()
-    assert not long.warnings
+def noisy_gradients(model, inputs, row):
+    """By a tape, for one row without padding. Its distinct ids are moved in the table."""
+    random, x, moved = np.random.default_rng([0, row]), [], []
+    table = next((w for w in model.weights if "embeddings" in w.name), None)
+
+    def noisy(values):
+        return np.float32(values + 0.2 * np.ptp(values) * random.standard_normal(values.shape))
+
+    for given in inputs:
+        x.append(tf.constant(noisy(given[[row]]) if given.ndim == 3 else given[[row]]))
+        if given is WORDS:
+            vectors = table.numpy()
+            vectors[WORDS[row]] = noisy(vectors[WORDS[row]])
+            table.assign(vectors)
+        if given is WORDS or given.ndim == 3:
+            moved.append(table.value if given is WORDS else x[-1])
+    with tf.GradientTape() as tape:
+        tape.watch(moved)
+        value = model(x if x[1:] else x[0])
+    found = tape.gradient(value, moved)
+    return [g.values if isinstance(g, tf.IndexedSlices) else g[0] for g in found]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_padding_changes_nothing(case):
+    model, bare, long = CASES[case]()
+    result = gradscope.input_gradients(model, (long if long[1:] else long[0],), **SMOOTHGRAD)
+    scored = [values for values in result.values() if values.any()]
+    for row in range(2):
+        for got, want in zip(scored, noisy_gradients(model, bare, row), strict=True):
+            oracle.assert_close(got[[row]], padded(want[None]))
+    assert not result.warnings
+
+
+def test_the_mean_is_of_real_steps():
+    model, x = pooled(keras, layers.Masking(-9.0)), padded(STEPS, -9)
+    x[1, 2] = -9
+    mean = np.concatenate([STEPS[:, :2].mean(0), STEPS[0, 2:]])[None]
+    result = gradscope.input_gradients(model, x, of="output", method="integrated", baseline="mean")
+    oracle.assert_close(
+        result["examples/baseline_loss"], np.ravel([model(mean), model(mean[:, :2])])
+    )
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras 3", "keras 2"])
@@ -150,15 +175,25 @@ def test_a_real_step_stays_real_on_the_mask_value(library):
 def test_steps_that_change_places_before_their_mask():
     model = pooled(keras, layers.Permute((2, 1)), layers.Masking(-9.0), shape=(2, None))
     x = [rows.transpose(0, 2, 1) for rows in (STEPS, padded(STEPS, -9))]
-    options = {"of": "output", "method": "smoothgrad", "steps": 2}
-    bare, long = (gradscope.input_gradients(model, rows, **options)["input"] for rows in x)
-    oracle.assert_close(long, np.pad(bare, [(0, 0), (0, 0), (0, 2)]))
+    result = gradscope.input_gradients(model, x[1], **SMOOTHGRAD)
+    (want,) = noisy_gradients(model, x[:1], 0)
+    oracle.assert_close(result["input"][0], np.pad(want, [(0, 0), (0, 2)]))
 
 
 def tagger(library, *middle, classes=3):
     L = library.layers
     parts = L.Embedding(9, 3, mask_zero=True), *middle, L.Dense(classes, "softmax", name="tags")
     return stack(library, *parts, shape=(None,), dtype="int32")
+
+
+def through(parts, x):
+    for layer in parts:
+        x = layer(x)
+    return x
+
+
+def logits(model, hidden):
+    return tf.matmul(hidden, model.layers[-1].kernel) + model.layers[-1].bias
 
 
 TAGGERS = {
@@ -172,15 +207,24 @@ TAGGERS = {
     ("case", "of"),
     [
         ("recurrent", "class:predicted"),
-        ("recurrent", "layer:middle"),
+        ("convolution", "layer:middle"),
         ("convolution", "class:1"),
         ("keras 2", "class:true"),
     ],
 )
 def test_masked_positions_never_count(case, of):
-    scope, labels = gradscope.Scope(TAGGERS[case](), of=of), WORDS % 3
-    bare = scope.per_example(WORDS, labels)
-    oracle.assert_all_close(scope.per_example(padded(WORDS), padded(labels)), list(bare.values()))
+    model, labels = TAGGERS[case](), WORDS % 3
+    found = gradscope.Scope(model, of=of).per_example(padded(WORDS), padded(labels))
+    with tf.GradientTape() as tape:
+        hidden = through(model.layers[:-1], WORDS[:1])
+        scores = logits(model, hidden)
+        classes = {"class:predicted": np.argmax(scores, -1), "class:1": [[1] * 3]}.get(
+            of, labels[:1]
+        )
+        value = hidden if of == "layer:middle" else tf.gather(scores, classes, batch_dims=2)
+    wanted = tape.gradient(value, model.trainable_weights)
+    for got, want in zip(found.values(), [g for g in wanted if g is not None], strict=True):
+        oracle.assert_close(got[0], oracle.dense(want))
 
 
 def test_a_length_that_equals_the_number_of_classes_masks_no_class():
@@ -201,14 +245,18 @@ def test_the_predicted_position_is_a_real_one():
 
 def test_ragged_rows_get_what_they_get_alone():
     model, rows = tagger(keras, layers.Dense(3, "tanh")), [[3, 5], [7, 1, 4], [2]]
-    options = {"of": "class:predicted", "method": "integrated", "baseline": 6}
+    options = {"of": "class:predicted", "method": "integrated", "baseline": 6, "steps": 1}
     result = gradscope.input_gradients(model, (tf.ragged.constant(rows),), **options)
-    same = gradscope.input_gradients(
-        model, keras.utils.pad_sequences(rows, padding="post"), **options
-    )
-    oracle.assert_close(result["input"], same["input"])
-    np.testing.assert_array_equal(result["examples/class"], same["examples/class"])
-    assert result["examples/class"][2].tolist()[1:] == [-1, -1]
+    table = model.layers[0].embeddings.numpy()
+    for row, ids in enumerate(rows):
+        classes, span = np.argmax(model(np.int32([ids])), -1), table[ids] - table[6]
+        middle = tf.constant(table[6] + span[None] / 2)
+        with tf.GradientTape() as tape:
+            tape.watch(middle)
+            value = tf.gather(logits(model, model.layers[1](middle)), classes, batch_dims=2)
+        want, rest = tape.gradient(value, middle) * span, 3 - len(ids)
+        oracle.assert_close(result["input"][[row]], padded(want, after=rest))
+        assert result["examples/class"][row].tolist() == [*classes[0], *[-1] * rest]
 
 
 def test_gradcam_leaves_the_padding_out():
@@ -216,22 +264,19 @@ def test_gradcam_leaves_the_padding_out():
     model = tagger(keras, convolution, classes=2)
     convolution.bias.assign([2, 2, 2])
     model.get_layer("tags").kernel.assign(np.abs(model.get_layer("tags").kernel))
-    bare, long = (
-        gradscope.intermediate(model, x, gradcam=True, layer="*") for x in (WORDS, padded(WORDS))
-    )
-    oracle.assert_close(long["gradcam/maps"], padded(bare["gradcam/maps"]))
-    assert np.all(bare["gradcam/maps"])
+    long = gradscope.intermediate(model, padded(WORDS), gradcam=True, layer="*")
+    maps, kernel = through(model.layers[:-1], WORDS), model.layers[-1].kernel.numpy()
+    heat = np.einsum("ntc,nsc->nt", maps, kernel.T[np.argmax(logits(model, maps), -1)])
+    oracle.assert_close(long["gradcam/maps"], padded(heat / heat.max(1, keepdims=True)))
     assert not long["gradcam/tags"][:, 3:].any()
 
 
 def test_an_exported_model_keeps_its_mask(tmp_path):
     model = stack(keras, layers.Masking(), layers.SimpleRNN(2), shape=(5, 2))
     model.export(tmp_path / "served", verbose=False)
-    options = {"of": "output", "method": "smoothgrad", "steps": 2}
-    live, served = (
-        gradscope.input_gradients(m, padded(STEPS), **options) for m in (model, tmp_path / "served")
-    )
-    oracle.assert_all_close(served, [live["input"]])
+    (served,) = gradscope.input_gradients(tmp_path / "served", padded(STEPS), **SMOOTHGRAD).values()
+    (want,) = noisy_gradients(keras.Sequential(model.layers), [STEPS], 0)
+    oracle.assert_close(served[:1], padded(want[None]))
 
 
 def test_a_mask_inside_an_inner_graph_is_refused():
