@@ -195,7 +195,7 @@ def _applies(mask: np.ndarray, read: np.ndarray, every_step: bool) -> np.ndarray
     applies = _in_row(read & mask) & ~_in_row(read & ~mask)
     if every_step:
         features = tuple(range(2, mask.ndim))
-        applies &= ~_in_row(mask.any(features) & ~read.any(features))
+        applies &= ~_in_row(np.asarray(mask.any(features) & ~read.any(features)))
     return np.asarray(applies)
 
 
