@@ -79,6 +79,7 @@ REFUSED = {
     "next row": lambda: beside(next_is_negative),
     "in a function": lambda: beside(tf.function(next_is_negative)),
     "neighbours": lambda: beside(lambda z: tf.reduce_sum((z[1:] - z[:-1]) ** 2)),
+    "spread of a column": lambda: beside(lambda z: tf.math.reduce_variance(z[:, 0])),
     "fixed noise": lambda: step(lambda m, x: m.error(x, ROWS)),
     "fixed weights": lambda: beside(lambda z: z[:, 0] * tf.ones(ROWS)),
     "summed fakes": lambda: step(lambda m, x: m.adversarial(x, tf.reduce_sum)),
@@ -102,6 +103,31 @@ def test_rows_are_refused_where_only_a_batch_has_a_gradient(case):
 def test_pooling_and_draws_are_no_reason_to_refuse(case):
     result = gradscope.rank(*ORDINARY[case](), training=True)
     assert np.isfinite(result["examples/loss"]).all() and not result.warnings
+
+
+def worst_half(errors):
+    flat = tf.reshape(errors, [-1])
+    return tf.reduce_mean(tf.math.top_k(flat, tf.size(flat) // 2).values)
+
+
+@pytest.mark.parametrize("statistic", [tf.math.reduce_std, worst_half])
+def test_a_statistic_of_all_entries_is_taken_over_a_rows_own(statistic):
+    model = part(4)
+    model.compile(loss=lambda y, z: statistic((y - z) ** 2))
+    got = gradscope.Scope(model).per_example(X, X)
+    oracle.assert_all_close(got, oracle.per_example(model, X, X))
+
+
+def test_a_model_that_rejects_altered_rows_is_not_taken_for_one_of_fixed_size():
+    def gated(x):
+        tf.debugging.assert_equal(x, tf.round(x))
+        return x * x[:, :1]
+
+    x = np.sign(X)
+    model = classifier(x, lambda L, x: L.Dense(6)(L.Lambda(gated, output_shape=(4,))(x)))
+    model.compile(loss=lambda y, z: tf.reduce_mean(entropy(y, z)))
+    got = gradscope.Scope(model).per_example(x[:4], Y[:4])
+    oracle.assert_all_close(got, oracle.per_example(model, x[:4], Y[:4]))
 
 
 def test_one_row_is_enough_to_refuse():

@@ -7,7 +7,7 @@ the same, so whatever moves in the other rows was moved by that one.
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 
 import numpy as np
@@ -25,6 +25,8 @@ from gradscope.models.forward import Feed, Forward, forward
 # The relative change that counts, by the size in bytes of the model's coarsest floats.
 MOVED = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 _CHANGED_ROWS = 3
+_LEAST_POOLED = 3  # numbers in a row: any two have a correlation of 1 or -1
+_REDUCTIONS = {"Max", "Mean", "Min", "Sum"}
 _DIVISIONS, _HINGES = {"RealDiv", "DivNoNan"}, {"Maximum", "Relu"}
 _LINEAR = {"AddN", "AddV2", "Cast", "Mean", "Neg", "Pack", "Sub", "Sum", *graphs.RESHAPING_OPS}
 
@@ -106,12 +108,13 @@ class Together:
         ]
         # And a variable, such as a class's centre, holds what a single row writes there.
         held = [t for op in Writes(run.graph).readers for t in op.outputs]
-        pooling = graphs.downstream([*counts, *held]) | _linear_end(ops, smooth)
+        outputs = [t for calls in run.calls.values() for call in calls for t in call.outputs]
+        wide = [t for t in outputs if is_float(t) and t.shape.num_elements() != self.rows]
+        in_layers = graphs.upstream(t for t in wide if self._axes(t))
+        pools = [t for op in ops if op not in in_layers and self._pools(op) for t in op.outputs]
+        pooling = graphs.downstream([*counts, *held, *pools]) | _linear_end(ops, smooth)
         kept = {id(t): t for t in tensors if len(self._axes(t)) == 1 and t.op not in pooling}
-        outputs = (t for calls in run.calls.values() for call in calls for t in call.outputs)
-        self._features = {
-            id(t) for t in outputs if id(t) in kept and t.shape.num_elements() != self.rows
-        }
+        self._features = {id(t) for t in wide if id(t) in kept}
         # Mixing is handed on, so the last tensors that hold rows are enough, short of a hinge.
         self._watched = [
             t
@@ -124,6 +127,17 @@ class Together:
             )
         ]
         return [loss, *map(self._by_row, self._watched)]
+
+    def _pools(self, op: tf.Operation) -> bool:
+        """Whether it takes all pixels or positions alike, as a variance or a choice of the worst
+        does. A row alone has enough of those for the same statistic."""
+        if op.type in _REDUCTIONS:
+            whole = op.outputs[0].shape.num_elements() == 1
+        else:
+            whole = op.type == "TopKV2" and op.inputs[0].shape.rank == 1
+        if not (whole and self._axes(op.inputs[0])):
+            return False
+        return (op.inputs[0].shape.num_elements() or 0) >= _LEAST_POOLED * self.rows
 
     def _axes(self, tensor: tf.Tensor) -> list[int]:
         return [axis for axis, size in enumerate(_sizes(tensor)) if size and not size % self.rows]
@@ -174,7 +188,9 @@ def spread_sizes(plan: Plan) -> list[tuple[int, int]]:
 def fixed_size(objective: Objective, plan: Plan, feed: Feed) -> int | None:
     """For a model that failed on some batch: the size to which it spreads a single row."""
     sizes = list(dict.fromkeys(size for _, size in spread_sizes(plan)))[:3]
-    return next((size for size in sizes if _takes(objective, varied(feed, size))), None)
+    takes = partial(_takes, objective, feed)
+    # If it takes one more row as well, the size was not what failed.
+    return next((size for size in sizes if takes(size) and not takes(size + 1)), None)
 
 
 def varied(feed: Feed, rows: int, changed: int | None = None, text: bool = True) -> Feed:
@@ -196,7 +212,9 @@ def varied(feed: Feed, rows: int, changed: int | None = None, text: bool = True)
     return replace(found, index=tf.range(rows, dtype=tf.int64), x=x)
 
 
-def _takes(objective: Objective, feed: Feed) -> bool:
+def _takes(objective: Objective, feed: Feed, rows: int) -> bool:
+    feed = map_tensors(lambda t: tf.gather(t, np.arange(rows) % len(feed)), feed)
+
     def loss(feed: Feed) -> tf.Tensor:
         with forward(objective.network, feed, objective.structure.hooks) as run:
             return objective.as_one_batch(run)
