@@ -3,25 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.version import __version__
 
 if TYPE_CHECKING:
     from gradscope.analysis.aggregate import aggregate
+    from gradscope.analysis.attribution.inputs import input_gradients
     from gradscope.analysis.compare import compare
     from gradscope.analysis.curvature import curvature
     from gradscope.analysis.doctor import doctor
-    from gradscope.analysis.examples.influence import influence
-    from gradscope.analysis.examples.rank import rank
-    from gradscope.analysis.inputs import input_gradients
+    from gradscope.analysis.influence.influence import influence
+    from gradscope.analysis.influence.rank import rank
     from gradscope.analysis.intermediate import intermediate
     from gradscope.analysis.per_example import per_example
     from gradscope.analysis.shapes import shapes
     from gradscope.analysis.training.callback import GradientLogger
     from gradscope.analysis.training.track import track
-    from gradscope.display.report import report
-    from gradscope.scope import Scope
+    from gradscope.run.scope import Scope
     from gradscope.store import Result, open
+    from gradscope.views.report import report
 
 # Loaded on first use, because importing TensorFlow takes seconds.
 _HOMES = {
@@ -30,13 +30,13 @@ _HOMES = {
     "compare": "analysis.compare",
     "curvature": "analysis.curvature",
     "doctor": "analysis.doctor",
-    "rank": "analysis.examples.rank",
-    "influence": "analysis.examples.influence",
-    "report": "display.report",
+    "rank": "analysis.influence.rank",
+    "influence": "analysis.influence.influence",
+    "report": "views.report",
     "Result": "store",
-    "Scope": "scope",
+    "Scope": "run.scope",
     "aggregate": "analysis.aggregate",
-    "input_gradients": "analysis.inputs",
+    "input_gradients": "analysis.attribution.inputs",
     "intermediate": "analysis.intermediate",
     "open": "store",
     "per_example": "analysis.per_example",

@@ -26,8 +26,8 @@ before=$(versions)
 diff <(echo "$before") <(versions)
 
 exec "$bin/pytest" -q --numprocesses auto --maxprocesses 4 -k 'not random' \
-  tests/test_questions.py tests/engine/test_{losses,sites,second_derivatives}.py \
+  tests/project/test_questions.py tests/engine/{trace/test_{losses,sites}.py,curvature} \
   tests/data/{formats,test_orders.py} tests/models/loading/test_{formats,versions}.py \
-  tests/analysis/training/test_callback.py tests/display/test_notebook.py \
+  tests/analysis/training/test_callback.py tests/views/test_notebook.py \
   tests/cli/test_end_to_end.py::test_the_model_and_the_data_are_found \
   tests/run/test_cluster.py::test_a_bad_row_gives_the_usual_error_and_the_callers_ray_stays_open

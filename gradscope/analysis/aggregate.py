@@ -6,24 +6,24 @@ from typing import Any, Unpack
 import numpy as np
 
 from gradscope.analysis import describe
-from gradscope.data import Batch
-from gradscope.engine.engine import clipping
-from gradscope.engine.objectives import Loss
-from gradscope.engine.request import Form, Request
-from gradscope.errors import GradscopeError, check_positive
-from gradscope.models.forward import Feed
-from gradscope.models.patterns import Patterns, choose_weights
-from gradscope.options import (
+from gradscope.base.errors import GradscopeError, check_positive
+from gradscope.base.options import (
     Model,
     Options,
     Reduction,
 )
-from gradscope.public import public
+from gradscope.base.public import public
+from gradscope.base.spec import check_reduction
+from gradscope.data import Batch
+from gradscope.engine.engine import clipping
+from gradscope.engine.request import Form, Request
+from gradscope.engine.trace.objectives import Loss
+from gradscope.models.forward import Feed
+from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.run.job import Job, Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Moments, Sum, TableMoments, Totals
 from gradscope.run.setup import Setup
-from gradscope.spec import check_reduction
 from gradscope.store import Result, Writer
 
 _COMPARED_ROWS = 64

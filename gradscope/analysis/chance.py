@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from gradscope.engine.objectives import Loss
+from gradscope.engine.trace.objectives import Loss
 from gradscope.run.setup import Setup
 
 _ROWS = 256

@@ -6,14 +6,14 @@ from typing import Unpack
 import numpy as np
 
 from gradscope.analysis import describe
+from gradscope.base.errors import GradscopeError, listing, size_text
+from gradscope.base.options import Model, Options
+from gradscope.base.public import public
 from gradscope.data import Batch
-from gradscope.engine.objectives import Loss
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request
-from gradscope.errors import GradscopeError, listing, size_text
+from gradscope.engine.trace.objectives import Loss
 from gradscope.models.patterns import Patterns, choose_weights
-from gradscope.options import Model, Options
-from gradscope.public import public
 from gradscope.run.job import Job, Step, as_arrays
 from gradscope.run.loop import run
 from gradscope.run.reducers import Sum, Totals

@@ -8,19 +8,19 @@ from typing import Unpack, get_args
 import numpy as np
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
-from gradscope import device, machine
 from gradscope.analysis import describe
+from gradscope.base import device, machine
+from gradscope.base.errors import GradscopeError, check_choice, check_count
+from gradscope.base.options import Matrix, Model, Options
+from gradscope.base.public import public
 from gradscope.engine.budget import working_bytes
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
-from gradscope.errors import GradscopeError, check_choice, check_count
 from gradscope.models import losses, optimizers
 from gradscope.models.forward import Feed
 from gradscope.models.loading.compiling import NO_OPTIMIZER
 from gradscope.models.patterns import Patterns, choose_weights
-from gradscope.operators import BatchHessian, OnWeights, Operator, not_finite, stand_in
-from gradscope.options import Matrix, Model, Options
-from gradscope.public import public
+from gradscope.run.operators import BatchHessian, OnWeights, Operator, not_finite, stand_in
 from gradscope.run.options import parse
 from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from gradscope.base.errors import listing
 from gradscope.engine.engine import Engine
 from gradscope.engine.program import Program
-from gradscope.errors import listing
 from gradscope.run.reducers import Size
 from gradscope.run.setup import Setup
 from gradscope.store import Key, Writer

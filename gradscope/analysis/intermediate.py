@@ -5,13 +5,13 @@ from typing import Unpack
 from gradscope.analysis.at_sites import Arrays, AtSites
 from gradscope.analysis.attribution.gradcam import channels_first, class_map, last_feature_map
 from gradscope.analysis.attribution.padding import Padding
+from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.options import Model, Options
+from gradscope.base.public import public
 from gradscope.data import Batch
-from gradscope.engine.objectives import Loss
 from gradscope.engine.request import Request, Results
-from gradscope.errors import GradscopeError, listing
+from gradscope.engine.trace.objectives import Loss
 from gradscope.models.patterns import Patterns, choose_layers
-from gradscope.options import Model, Options
-from gradscope.public import public
 from gradscope.run.job import Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Totals

@@ -6,16 +6,16 @@ from typing import Any, Unpack, get_args
 import numpy as np
 
 from gradscope.analysis import describe
-from gradscope.data import Batch
-from gradscope.engine.request import Request, Results
-from gradscope.errors import check_choice, check_count
-from gradscope.models.patterns import Patterns, choose_weights
-from gradscope.options import (
+from gradscope.base.errors import check_choice, check_count
+from gradscope.base.options import (
     Model,
     Options,
     Store,
 )
-from gradscope.public import public
+from gradscope.base.public import public
+from gradscope.data import Batch
+from gradscope.engine.request import Request, Results
+from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.run.job import Job, Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Joined, Size, Totals

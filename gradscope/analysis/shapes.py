@@ -5,16 +5,16 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from gradscope.engine.objectives import NoLoss
-from gradscope.engine.request import Request
-from gradscope.errors import GradscopeError
-from gradscope.models.failures import ModelFailed
-from gradscope.models.patterns import Patterns, choose_weights
-from gradscope.options import (
+from gradscope.base.errors import GradscopeError
+from gradscope.base.options import (
     Model,
     Options,
 )
-from gradscope.public import public
+from gradscope.base.public import public
+from gradscope.engine.request import Request
+from gradscope.engine.trace.objectives import NoLoss
+from gradscope.models.failures import ModelFailed
+from gradscope.models.patterns import Patterns, choose_weights
 from gradscope.run.options import parse
 from gradscope.run.setup import Setup
 from gradscope.store import Result, Writer

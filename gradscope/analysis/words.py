@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import Batch
 from gradscope.data.lists import read_list
 from gradscope.engine import graphs
-from gradscope.errors import GradscopeError
 from gradscope.models.dialect import is_a
 from gradscope.models.forward import Call, Forward
 from gradscope.run.setup import Setup

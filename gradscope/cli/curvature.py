@@ -2,9 +2,9 @@ from typing import get_args
 
 import click
 
+from gradscope.base.options import Matrix
 from gradscope.cli.options import POSITIVE, command, weights
 from gradscope.cli.running import run
-from gradscope.options import Matrix
 
 
 @command("curvature", without=("resume", "workers", "ray"))

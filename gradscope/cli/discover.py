@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from gradscope.base.errors import GradscopeError, listing, nearest
 from gradscope.data import is_data
-from gradscope.display.export import is_export
-from gradscope.errors import GradscopeError, listing, nearest
 from gradscope.models.loading import is_architecture, is_model, is_weights
 from gradscope.store.reader import is_result
+from gradscope.views.export import is_export
 
 # Used only for a file too damaged to be known by content, so that the right reader says why.
 _DATA_SUFFIXES = {".npz", ".npy", ".csv", ".tsv"}

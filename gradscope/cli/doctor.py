@@ -20,8 +20,8 @@ def doctor(**options: object) -> None:
     result = run("doctor", options)
     serious = [finding for finding in result.records["findings"] if finding["severity"] != "note"]
     if options["quiet"] and not options["json"]:
-        from gradscope.display.findings import headline
-        from gradscope.text import Terminal
+        from gradscope.base.text import Terminal
+        from gradscope.views.findings import headline
 
         for finding in serious:
             Terminal(stderr=True).print(headline(finding))

@@ -4,9 +4,9 @@ from typing import get_args
 
 import click
 
+from gradscope.base.options import Attribution
 from gradscope.cli.options import POSITIVE, command
 from gradscope.cli.running import run
-from gradscope.options import Attribution
 
 
 def _number_or_file(value: str) -> float | Path | str:

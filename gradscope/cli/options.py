@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import click
 
-from gradscope.options import MEANINGS, Influence
+from gradscope.base.options import MEANINGS, Influence
 
 ABOVE_ZERO = click.FloatRange(min=0, min_open=True)
 POSITIVE = click.IntRange(min=1)

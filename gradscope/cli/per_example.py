@@ -2,9 +2,9 @@ from typing import get_args
 
 import click
 
+from gradscope.base.options import Store
 from gradscope.cli.options import POSITIVE, command, weights
 from gradscope.cli.running import run
-from gradscope.options import Store
 
 
 @command("per-example")

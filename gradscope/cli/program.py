@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 
 FAULT, INTERRUPTED = 2, 130
 _ASCII = {"×": "x", "…": "~", "█": "#", "▏": "|", "─": "-"}
@@ -87,7 +87,7 @@ def _explain(error: BaseException) -> str:
 
 
 def _report(error: BaseException, message: str) -> None:
-    from gradscope.text import safe_lines
+    from gradscope.base.text import safe_lines
 
     if os.environ.get("GRADSCOPE_DEBUG") == "1":
         message = "".join(traceback.format_exception(error)) + message

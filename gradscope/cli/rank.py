@@ -2,9 +2,9 @@ from typing import get_args
 
 import click
 
+from gradscope.base.options import Ranking
 from gradscope.cli.options import POSITIVE, command, damping, method, weights
 from gradscope.cli.running import run
-from gradscope.options import Ranking
 
 
 @command("rank")

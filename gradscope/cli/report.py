@@ -23,8 +23,8 @@ def report(results: tuple[str, ...], output: str, force: bool, no_samples: bool)
       gradscope report model.per-example.h5
       gradscope report model.doctor.h5 model.rank.h5 -o review.html
     """
-    from gradscope.errors import size_text
-    from gradscope.text import safe
+    from gradscope.base.errors import size_text
+    from gradscope.base.text import safe
 
     path = gradscope.report(results, output, force=force, samples=not no_samples)
     with printing():

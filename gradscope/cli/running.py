@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import gradscope
+from gradscope.base.options import named_files
 from gradscope.cli.program import printing
-from gradscope.options import named_files
 
 if TYPE_CHECKING:
     from gradscope.store import Result
@@ -25,9 +25,9 @@ def run(
     An option left out is not passed, so defaults live in the library alone. With `writes` off,
     there is a result file only if the user names one.
     """
+    from gradscope.base.progress import Progress
     from gradscope.cli.discover import discover
     from gradscope.models.runtime import import_tensorflow
-    from gradscope.progress import Progress
     from gradscope.store.target import can_resume, check_target, writing
 
     given: dict[str, Any] = {
@@ -72,11 +72,11 @@ def run(
 
 
 def _print(result: "Result", as_json: bool, quiet: bool, said: Collection[str]) -> None:
-    from gradscope.display.export import summary, to_json
-    from gradscope.display.results import print_result, warnings
+    from gradscope.base.text import Terminal
     from gradscope.store.layout import HOLDS_SAMPLES
     from gradscope.store.result import holds_samples
-    from gradscope.text import Terminal
+    from gradscope.views.export import summary, to_json
+    from gradscope.views.results import print_result, warnings
 
     with printing():
         if as_json:

@@ -22,11 +22,11 @@ def show(path: str, name: str | None, csv: bool, json: bool) -> None:
       gradscope show model.per-example.h5 dense1.kernel
       gradscope show model.per-example.h5 --csv > examples.csv
     """
-    from gradscope.display.export import csv_lines, summary, to_json
-    from gradscope.display.results import print_result
-    from gradscope.display.statistics import statistics
-    from gradscope.display.tensor import print_tensor
     from gradscope.store.reader import intact
+    from gradscope.views.export import csv_lines, summary, to_json
+    from gradscope.views.results import print_result
+    from gradscope.views.statistics import statistics
+    from gradscope.views.tensor import print_tensor
 
     if csv and json:
         raise click.UsageError("choose either --csv or --json.")

@@ -2,9 +2,9 @@ from typing import get_args
 
 import click
 
+from gradscope.base.options import Reduction
 from gradscope.cli.options import ABOVE_ZERO, command, weights
 from gradscope.cli.running import run
-from gradscope.options import Reduction
 
 
 @command("track", without=("resume", "workers", "ray"))

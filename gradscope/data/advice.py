@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from gradscope.base.spec import Input, Output
 from gradscope.data.arrays import is_float, is_text
 from gradscope.data.log import Place
-from gradscope.spec import Input, Output
 
 
 def pixel_warning(spec: Input, values: np.ndarray) -> str | None:

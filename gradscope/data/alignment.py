@@ -6,10 +6,10 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError, listing
 from gradscope.data import keys
 from gradscope.data.arrays import Array, Field, as_text
 from gradscope.data.log import Log
-from gradscope.errors import GradscopeError, listing
 
 Fields: TypeAlias = Sequence[Field | None]
 Slot = TypeVar("Slot", Field, Field | None)

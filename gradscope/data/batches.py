@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.spec import Batch, Input, Output, Signature
 from gradscope.data.advice import logits_warning, pixel_warning, warn_non_finite
 from gradscope.data.arrays import BLOCK_BYTES, Array, Field, is_text
 from gradscope.data.class_weights import class_weighted
@@ -25,8 +27,6 @@ from gradscope.data.log import Log, Place
 from gradscope.data.matching import count_rows, match
 from gradscope.data.options import DataOptions, parse_scale
 from gradscope.data.uneven import Padded
-from gradscope.errors import GradscopeError
-from gradscope.spec import Batch, Input, Output, Signature
 
 # Labels, weights and ids up to this size are checked before the run starts.
 CHECKED_BYTES = 256 * MIB

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.options import ClassWeight
+from gradscope.base.spec import Output
 from gradscope.data.arrays import Array, Field, as_text
 from gradscope.data.log import Log
-from gradscope.errors import GradscopeError, listing
-from gradscope.options import ClassWeight
-from gradscope.spec import Output
 
 
 class Weighted(Array):

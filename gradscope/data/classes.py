@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.spec import Output
 from gradscope.data import limits
 from gradscope.data.arrays import Array, Field, as_text, is_text
 from gradscope.data.grid import Coded
 from gradscope.data.inputs import fitted, require_whole
 from gradscope.data.log import Log, Place
-from gradscope.errors import Doubt, GradscopeError, listing
-from gradscope.spec import Output
 
 _GAPS = {"NA", "N/A", "#N/A", "n/a", "<NA>", "nan", "NaN", "NULL", "?"}
 

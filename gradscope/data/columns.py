@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.spec import Input, Output
 from gradscope.data import keys, roles
 from gradscope.data.arrays import Field, Group
 from gradscope.data.contents import Contents, Inputs
@@ -15,8 +17,6 @@ from gradscope.data.log import Log
 from gradscope.data.matching import Selection, named
 from gradscope.data.options import parse_slice, rows_needed
 from gradscope.data.totals import LAST_ROWS, Summary, find_subtotal, find_summary
-from gradscope.errors import Doubt, GradscopeError, listing
-from gradscope.spec import Input, Output
 
 Choice = dict[str, list[int]]  # the columns for each name; "" when the user gave none
 

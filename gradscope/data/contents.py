@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.spec import Input, Output
 from gradscope.data import keys
 from gradscope.data.arrays import Array, Field, Group
 from gradscope.data.inputs import fitted
@@ -14,8 +16,6 @@ from gradscope.data.log import Log
 from gradscope.data.matching import Selection, named
 from gradscope.data.npyfile import open_npy
 from gradscope.data.options import DataOptions
-from gradscope.errors import GradscopeError, listing
-from gradscope.spec import Input, Output
 
 T = TypeVar("T")
 # The model's inputs, or None when it declares none.

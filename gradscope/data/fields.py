@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.spec import Input, Output
 from gradscope.data.arrays import Array, Field
 from gradscope.data.grid import Cells, Coded, Grid, ModelText, nested
 from gradscope.data.log import Log
 from gradscope.data.roles import ordered_by_encoding
 from gradscope.data.textfile import not_unicode
 from gradscope.data.uneven import rows_of
-from gradscope.errors import GradscopeError
-from gradscope.spec import Input, Output
 
 
 def size_of(spec: Input) -> int | None:

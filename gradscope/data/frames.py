@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data.arrays import Field, MemoryArray
 from gradscope.data.cells import decimal_mark, kind_of
 from gradscope.data.columns import Columns
 from gradscope.data.grid import SAMPLE_ROWS, nested
 from gradscope.data.options import DataOptions
-from gradscope.errors import GradscopeError
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series

@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError, listing
 from gradscope.data.arrays import Array, Field, as_text
 from gradscope.data.cells import number
 from gradscope.data.textfile import not_unicode
-from gradscope.errors import GradscopeError, listing
 
 CELLS_AT_ONCE = 1_000_000
 SAMPLE_ROWS = 200

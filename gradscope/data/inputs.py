@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.spec import Input
 from gradscope.data.arrays import is_float, is_text
 from gradscope.data.log import Place
-from gradscope.errors import GradscopeError
-from gradscope.spec import Input
 
 Shape = tuple[int | None, ...]
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.spec import Output, Signature
 from gradscope.data.advice import too_long_for_ctc
 from gradscope.data.arrays import Field, is_text
 from gradscope.data.inputs import (
@@ -16,8 +18,6 @@ from gradscope.data.inputs import (
     reshaped,
 )
 from gradscope.data.log import Place
-from gradscope.errors import GradscopeError
-from gradscope.spec import Output, Signature
 
 INT32 = np.dtype(np.int32)
 # Soft labels that were rounded, or kept in half precision, miss by about this much.

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.options import Keys
 from gradscope.data.arrays import as_text
 from gradscope.data.npyfile import unreadable
 from gradscope.data.textfile import Text, not_unicode
-from gradscope.errors import GradscopeError
-from gradscope.options import Keys
 
 
 def read_list(given: Keys, encoding: str | None = None) -> tuple[str, ...]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.spec import Output
 from gradscope.data import keys
 from gradscope.data.arrays import Array, Field, Group, MemoryArray
 from gradscope.data.contents import NOT_INPUTS, Contents, Inputs
@@ -18,8 +20,6 @@ from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.options import DataOptions
 from gradscope.data.uneven import is_ragged, uneven
-from gradscope.errors import GradscopeError
-from gradscope.spec import Output
 
 ROLES = ("x", "y", "sample_weight")
 

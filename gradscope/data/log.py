@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 
 
 @dataclass

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.spec import Input, Output, Signature
 from gradscope.data import limits
 from gradscope.data.arrays import Field, Group
-from gradscope.errors import GradscopeError, listing
-from gradscope.spec import Input, Output, Signature
 
 T = TypeVar("T")
 

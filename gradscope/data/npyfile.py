@@ -13,9 +13,9 @@ from typing import IO, Protocol
 import numpy as np
 from numpy.lib import format as npy
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import limits
 from gradscope.data.arrays import BLOCK_BYTES, GAP_BYTES, SpanArray
-from gradscope.errors import GradscopeError
 
 MAGIC = npy.MAGIC_PREFIX
 # Version 3 differs only in the names of records, which are refused.

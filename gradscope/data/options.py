@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradscope.errors import GradscopeError
-from gradscope.options import ClassWeight, Keys, Rows
+from gradscope.base.errors import GradscopeError
+from gradscope.base.options import ClassWeight, Keys, Rows
 
 
 @dataclass(frozen=True)

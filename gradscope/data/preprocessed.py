@@ -6,12 +6,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.spec import Input, Output
 from gradscope.data.arrays import Array, Field, Group, as_text, is_text
 from gradscope.data.contents import Contents, Inputs
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection, members
-from gradscope.errors import GradscopeError
-from gradscope.spec import Input, Output
 
 # From texts to x alone, or to (x, y, sample_weight) where the text is its own label.
 Preprocessor = Callable[[list[str]], tuple[object, ...]]

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradscope.base.errors import Doubt, GradscopeError
+from gradscope.base.options import Rows
 from gradscope.data import limits
 from gradscope.data.arrays import Array, as_text
 from gradscope.data.log import Log
 from gradscope.data.options import DataOptions, parse_slice
-from gradscope.errors import Doubt, GradscopeError
-from gradscope.options import Rows
 
 _WORD = re.compile(r"(?:(name|row):)?(.*)", re.DOTALL)
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.spec import Input, Output, Signature
 from gradscope.data.alignment import Fields, aligned
 from gradscope.data.arrays import Array, Field, Names, is_text
 from gradscope.data.batches import Data, input_adapters, reading
@@ -25,8 +27,6 @@ from gradscope.data.options import DataOptions, check_options, parse_scale, pars
 from gradscope.data.preprocessed import Preprocessed, Preprocessor, holds_text
 from gradscope.data.rows import choose_rows
 from gradscope.data.streams import Stream, is_stream
-from gradscope.errors import GradscopeError
-from gradscope.spec import Input, Output, Signature
 
 
 class Source:

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from gradscope.base.errors import Doubt, GradscopeError
+from gradscope.base.spec import Output
 from gradscope.data import limits
 from gradscope.data.arrays import Array, MemoryArray, is_text
 from gradscope.data.contents import Contents, Inputs
@@ -23,8 +25,6 @@ from gradscope.data.matching import Selection
 from gradscope.data.npyfile import FileBytes, RawArray
 from gradscope.data.options import DataOptions, rows_needed
 from gradscope.data.uneven import Padded
-from gradscope.errors import Doubt, GradscopeError
-from gradscope.spec import Output
 
 INFINITE = -1  # tf.data's cardinality; -2 is unknown
 _COMPARED_ROWS = 1024

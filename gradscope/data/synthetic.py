@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.spec import Input, Output, Signature
 from gradscope.data.batches import Data
 from gradscope.data.options import DataOptions
 from gradscope.data.source import open_source
-from gradscope.errors import GradscopeError
-from gradscope.spec import Input, Output, Signature
 
 STEPS = 8
 SIDE = 32  # of an image, which must outlast several poolings

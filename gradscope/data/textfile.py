@@ -15,9 +15,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, cast
 
+from gradscope.base.errors import Doubt, GradscopeError
 from gradscope.data import limits
 from gradscope.data.npyfile import damaged
-from gradscope.errors import Doubt, GradscopeError
 
 BLOCK = 256 * 1024
 _LEGACY = "cp1252"

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from gradscope import device
+from gradscope.base import device
 from gradscope.engine import graphs
-from gradscope.engine.factors import Scattered, Windowed
-from gradscope.engine.plan import Plan
+from gradscope.engine.factors.terms import Scattered, Windowed
 from gradscope.engine.request import Request
+from gradscope.engine.trace.plan import Plan
 
 MOST_ROWS = 512  # more is no faster, and makes the progress bar jump
 

@@ -8,17 +8,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradscope.engine import graphs, whole
+from gradscope.base.spec import Batch
+from gradscope.engine import graphs
 from gradscope.engine.graphs import Traced, map_tensors, outermost, rows_of
-from gradscope.engine.objectives import Loss, make_objective
-from gradscope.engine.plan import Plan, make_plan
 from gradscope.engine.program import Program
 from gradscope.engine.request import Place, Request, Results
-from gradscope.engine.structure import Structure
+from gradscope.engine.trace import whole
+from gradscope.engine.trace.objectives import Loss, make_objective
+from gradscope.engine.trace.plan import Plan, make_plan
+from gradscope.engine.trace.structure import Structure
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed
 from gradscope.models.network import Example, Network, Settings
-from gradscope.spec import Batch
 
 
 class Engine:

@@ -15,7 +15,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import function_context
 
-from gradscope import device
+from gradscope.base import device
 from gradscope.models.shadow import Shadows
 
 Tree = TypeVar("Tree")  # dicts, tuples, lists and dataclasses, with tensors among their leaves

@@ -5,15 +5,16 @@ from functools import cached_property, partial
 
 import tensorflow as tf
 
-from gradscope import device
-from gradscope.engine import budget, microbatches
-from gradscope.engine.assembly import expanded
+from gradscope.base import device
+from gradscope.engine import budget
+from gradscope.engine.cpu import microbatches
+from gradscope.engine.cpu.assembly import expanded
+from gradscope.engine.factors.reductions import reduced
 from gradscope.engine.graphs import rows_of
-from gradscope.engine.mapping import Mapped
-from gradscope.engine.objectives import Objective
-from gradscope.engine.plan import Plan
-from gradscope.engine.reductions import reduced
 from gradscope.engine.request import Request, Results
+from gradscope.engine.rows.mapping import Mapped
+from gradscope.engine.trace.objectives import Objective
+from gradscope.engine.trace.plan import Plan
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed
 

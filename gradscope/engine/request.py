@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
-from gradscope.engine.factors import Gradient, Outer, Scattered
+from gradscope.engine.factors.terms import Gradient, Outer, Scattered
 from gradscope.engine.graphs import Shape
 
 Form = Literal["sum", "moments", "full", "compact", "inner", "kronecker", "norms"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 
 _PACKAGE = str(Path(__file__).parents[1])
 # Keras's check of a layer's input, and a lookup or a label out of range.

@@ -10,13 +10,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
+from gradscope.base.spec import CROSSENTROPY, LossKind
 from gradscope.models import dialect, ports
 from gradscope.models.loading.origin import Origin, Use, origin_of
 from gradscope.models.named_loss import named_loss
 from gradscope.models.network import Settings
 from gradscope.models.shadow import Shadows, as_in_fit, autograph_on
-from gradscope.spec import CROSSENTROPY, LossKind
 
 _KINDS: dict[str, LossKind] = {
     "sparse_categorical_crossentropy": "sparse",

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from types import ModuleType
 
-from gradscope.errors import GradscopeError, nearest
+from gradscope.base.errors import GradscopeError, nearest
 from gradscope.models.loading.libraries import is_keras2, private
 from gradscope.models.loading.problems import explained
 from gradscope.models.loading.user_code import Code

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from gradscope.errors import GradscopeError, listing, nearest
+from gradscope.base.errors import GradscopeError, listing, nearest
 from gradscope.models.naming import Names, Weight
 
 Patterns = str | Sequence[str] | None

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from gradscope.base.spec import Input
 from gradscope.models import dialect
 from gradscope.models.private import optional
-from gradscope.spec import Input
 
 if TYPE_CHECKING:
     import keras

@@ -12,7 +12,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 
 # The modules that set each name: under keras.src, and under tf_keras.src.
 _HOMES: dict[str, tuple[str | None, str | None]] = {

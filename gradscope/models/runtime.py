@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 
 _NOISY_MODULES = r"(keras|keras_hub|tf_keras|tensorflow|google\.protobuf)(\.|$)"
 

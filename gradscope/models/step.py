@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import keras
 import tensorflow as tf
 
-from gradscope.errors import GradscopeError, listing
+from gradscope.base.errors import GradscopeError, listing
 from gradscope.models import dialect
 from gradscope.models.naming import Names
 from gradscope.models.optimizers import optimizer_classes

@@ -7,8 +7,8 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from gradscope.errors import GradscopeError
-from gradscope.options import Options
+from gradscope.base.errors import GradscopeError
+from gradscope.base.options import Options
 from gradscope.run.connection import connected, import_ray
 from gradscope.run.job import Job, Steps
 from gradscope.run.options import progress_of

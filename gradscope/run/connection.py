@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from gradscope import machine
-from gradscope.errors import GradscopeError, missing_extra
+from gradscope.base import machine
+from gradscope.base.errors import GradscopeError, missing_extra
 from gradscope.models.runtime import without_stderr
 from gradscope.store.target import Stopped
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.data import Data, orders
 from gradscope.data.arrays import Field
 from gradscope.data.orders import ClassEvidence
 from gradscope.engine import graphs
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
-from gradscope.errors import Doubt, GradscopeError, listing
 from gradscope.models.dialect import is_a, is_float
 
 COLUMN_ROWS = 2048

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from gradscope.base.options import Model, Options
 from gradscope.data import Batch
 from gradscope.engine.graphs import map_tensors
 from gradscope.engine.program import Program
 from gradscope.engine.request import Results
 from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
-from gradscope.options import Model, Options
 from gradscope.run.reducers import Totals, merged
 from gradscope.run.setup import Setup
 from gradscope.store import Key, Writer

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.errors import GradscopeError
-from gradscope.options import Options
+from gradscope.base.errors import GradscopeError
+from gradscope.base.options import Options
 from gradscope.run import cluster
 from gradscope.run.job import Job, Step, Steps
 from gradscope.run.options import parse

@@ -7,10 +7,10 @@ from typing import cast
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError, check_count, nearest
+from gradscope.base.options import DEFAULTS, Options, Progress
 from gradscope.data import DataOptions
-from gradscope.errors import GradscopeError, check_count, nearest
 from gradscope.models.network import Settings
-from gradscope.options import DEFAULTS, Options, Progress
 
 # These say how a run is carried out, and change no number in its result.
 _MEANS = {"batch_size", "output", "force", "resume", "workers", "ray", "progress", "trust"}

@@ -5,11 +5,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import Batch, Data
 from gradscope.engine.engine import Engine
 from gradscope.engine.graphs import map_tensors
 from gradscope.engine.request import Request
-from gradscope.errors import GradscopeError
 
 Class: TypeAlias = int | str
 Value: TypeAlias = Class | float | list[Class] | None

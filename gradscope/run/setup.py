@@ -12,20 +12,19 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
-from gradscope import caveats
-from gradscope.binding import engine_for, preprocessor_of
-from gradscope.coupling import Coupling, coupling
+from gradscope.base.errors import Doubt, GradscopeError
+from gradscope.base.options import Options, named_files
 from gradscope.data import Batch, Data, DataOptions, open_source, synthetic
 from gradscope.data.rows import sampled, wants_wrong
 from gradscope.engine.budget import working_bytes
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request
-from gradscope.errors import Doubt, GradscopeError
 from gradscope.models.dialect import keras_of
 from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
-from gradscope.options import Options, named_files
-from gradscope.run import guesses
+from gradscope.run import caveats, guesses
+from gradscope.run.binding import engine_for, preprocessor_of
+from gradscope.run.coupling import Coupling, coupling
 from gradscope.run.options import as_json, data_options, meaning, progress_of, settings, unused
 from gradscope.run.predictions import Predictions
 from gradscope.store import Writer

@@ -7,8 +7,8 @@ import hashlib
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
 from gradscope.engine import graphs
-from gradscope.errors import GradscopeError
 from gradscope.run.job import Job
 from gradscope.run.reducers import to_state
 from gradscope.store import Key

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gradscope.errors import GradscopeError, listing
+from gradscope.base.errors import GradscopeError, listing
 from gradscope.models.runtime import import_tensorflow
 from gradscope.store.target import Stopped, may_pass
 
 if TYPE_CHECKING:
-    from gradscope.options import Options
+    from gradscope.base.options import Options
     from gradscope.run.job import Job
 
 

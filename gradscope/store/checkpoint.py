@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.store.layout import Key
 from gradscope.store.target import Partial
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 
 BLOCK_VALUES = 1 << 21
 

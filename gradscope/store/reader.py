@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.store.layout import FORMAT, FORMAT_VERSION, RECORDS, About, Key, read_attrs, to_key
 from gradscope.store.lazy import LazyArray
 from gradscope.store.result import Result

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
-from gradscope.errors import GradscopeError, nearest
-from gradscope.options import File, named_files
-from gradscope.public import keyword_errors
+from gradscope.base.errors import GradscopeError, nearest
+from gradscope.base.options import File, named_files
+from gradscope.base.public import keyword_errors
 from gradscope.store.layout import SAMPLES, About, Key, to_path
 from gradscope.store.lazy import expand
 
@@ -91,12 +91,12 @@ class Result(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         """The command's table."""
-        from gradscope.display.results import as_text
+        from gradscope.views.results import as_text
 
         return self._shown(as_text)
 
     def _repr_html_(self) -> str:
-        from gradscope.display.notebook import as_html
+        from gradscope.views.notebook import as_html
 
         return self._shown(as_html)
 
@@ -110,14 +110,14 @@ class Result(Mapping[str, Any]):
         """
         import pandas
 
-        from gradscope.display.frames import blocks_of
+        from gradscope.views.frames import blocks_of
 
         with keyword_errors():
             return pandas.concat(map(pandas.DataFrame, blocks_of(self, name)), ignore_index=True)
 
     def plot(self) -> "Figure":
         """A matplotlib figure of what the command found."""
-        from gradscope.display.plots import plot
+        from gradscope.views.plots import plot
 
         return plot(self)
 

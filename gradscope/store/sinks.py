@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.errors import GradscopeError, size_text
-from gradscope.machine import available_memory
+from gradscope.base.errors import GradscopeError, size_text
+from gradscope.base.machine import available_memory
 from gradscope.store import reader
 from gradscope.store.checkpoint import Checkpoint
 from gradscope.store.container import Container

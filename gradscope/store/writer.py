@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.store.checkpoint import Checkpoint, check_identity, load
 from gradscope.store.layout import (
     FORMAT,

@@ -13,7 +13,7 @@ import gradscope
 from gradscope.cli import main
 from gradscope.models import runtime
 from gradscope.store import Writer
-from tests.display import results
+from tests.views import results
 
 SAMPLES = Path(__file__).parents[2] / "sample_models"
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import gradscope
 from gradscope.cli import main
-from tests.display import results
+from tests.views import results
 
 LABELS = ["=1+1", " @x", "a;-2", 'say "hi", ok', "two\nlines", "猫"]
 PROGRAM = [sys.executable, "-m", "gradscope", "show"]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import (
     Input,
     Output,
@@ -12,7 +13,6 @@ from gradscope.data import (
     pixel_warning,
     synthetic,
 )
-from gradscope.errors import GradscopeError
 from tests.data.support import X, Y, bound, same, signature, whole
 
 HOT = np.eye(3)[Y]

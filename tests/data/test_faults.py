@@ -16,8 +16,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import is_data
-from gradscope.errors import GradscopeError
 from tests.data.support import X, Y, same, signature, whole
 
 UNLABELLED = signature(labels="unused")

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import DataOptions, Input, Output, Signature, check_batch, is_data, open_source
-from gradscope.errors import GradscopeError
 from tests.data.support import X, Y, bound, same, signature, whole
 
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradscope
-from gradscope import device
-from gradscope.engine import convolution
+from gradscope.base import device
+from gradscope.engine.factors import convolution
 from tests import oracle
 from tests.building import chain, classes, classifier, floats, ids
 

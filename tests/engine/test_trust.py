@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import gradscope
-from gradscope.engine import batching
+from gradscope.engine.rows import batching
 from gradscope.run import setup
 from tests import oracle
 from tests.building import classes, classifier, floats, ids

@@ -7,7 +7,7 @@ import sys
 import keras
 import pytest
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.runtime import import_tensorflow
 from tests.models.helpers import KERAS2
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from gradscope.analysis.attribution.moved import Mover, Points
 from gradscope.analysis.attribution.padding import Padding
+from gradscope.base.errors import GradscopeError, listing
 from gradscope.data import Batch, Input
 from gradscope.data.inputs import adapt_input, fitted
 from gradscope.data.log import Log, Place
-from gradscope.errors import GradscopeError, listing
 from gradscope.run.setup import Setup
 
 _JUDGED_ROWS, _LEAST_ROWS, _JUDGED_VALUES = 512, 8, 2**20

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
 from gradscope.engine import graphs
-from gradscope.engine.structure import Structure
-from gradscope.errors import GradscopeError
+from gradscope.engine.trace.structure import Structure
 from gradscope.models.dialect import is_float
 from gradscope.models.naming import Names
 

@@ -10,12 +10,12 @@ import tensorflow as tf
 from gradscope.data import Batch
 from gradscope.engine import graphs
 from gradscope.engine.engine import Engine
-from gradscope.engine.holding import is_length, mask_sources, mask_tests
-from gradscope.engine.mapping import Mapped
-from gradscope.engine.masks import Mask, Masks
 from gradscope.engine.program import Program
 from gradscope.engine.request import Place
-from gradscope.engine.sites import Site, find_sites, hooks_for
+from gradscope.engine.rows.mapping import Mapped
+from gradscope.engine.trace.holding import is_length, mask_sources, mask_tests
+from gradscope.engine.trace.masks import Mask, Masks
+from gradscope.engine.trace.sites import Site, find_sites, hooks_for
 from gradscope.models import dialect
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, Forward, forward

@@ -4,9 +4,9 @@ from typing import Unpack
 
 from gradscope.analysis.doctor.doubt import as_result
 from gradscope.analysis.doctor.job import Doctor
-from gradscope.errors import Doubt
-from gradscope.options import Model, Options
-from gradscope.public import public
+from gradscope.base.errors import Doubt
+from gradscope.base.options import Model, Options
+from gradscope.base.public import public
 from gradscope.run.loop import run
 from gradscope.run.options import parse
 from gradscope.store import Result

@@ -10,10 +10,10 @@ import tensorflow as tf
 from gradscope.analysis.doctor.anatomy import RELUS, SQUASHES, Anatomy, maker
 from gradscope.analysis.doctor.tallies import Extent
 from gradscope.engine import graphs
-from gradscope.engine.backward import backward
 from gradscope.engine.graphs import Traced
-from gradscope.engine.mapping import Mapped
 from gradscope.engine.program import Program
+from gradscope.engine.rows.mapping import Mapped
+from gradscope.engine.trace.backward import backward
 from gradscope.models.dialect import is_float
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, Forward, forward

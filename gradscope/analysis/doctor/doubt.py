@@ -3,8 +3,8 @@
 import os
 
 from gradscope.analysis.doctor.finding import Finding
-from gradscope.errors import Doubt
-from gradscope.options import Model, Options
+from gradscope.base.errors import Doubt
+from gradscope.base.options import Model, Options
 from gradscope.run.options import as_json, meaning
 from gradscope.store import Result, Writer
 from gradscope.store.result import sources

@@ -12,8 +12,8 @@ from gradscope.analysis.doctor.finding import Severity, counted
 from gradscope.analysis.doctor.operations import Case, OperationTrace
 from gradscope.analysis.doctor.tallies import RowSet
 from gradscope.data import Batch, Input, Output, Signature
-from gradscope.engine.objectives import Loss
 from gradscope.engine.program import Program
+from gradscope.engine.trace.objectives import Loss
 from gradscope.models.dialect import is_a
 from gradscope.run.reducers import Totals
 from gradscope.run.setup import Setup

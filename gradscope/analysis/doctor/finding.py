@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from gradscope.analysis.doctor.tallies import NO_ROWS, RowSet
+from gradscope.base.errors import listing
 from gradscope.data import Data
-from gradscope.errors import listing
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = ("error", "warning", "note")

@@ -11,8 +11,8 @@ import numpy as np
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.doctor.trials import Trials
+from gradscope.base.errors import listing
 from gradscope.engine.request import Request
-from gradscope.errors import listing
 from gradscope.models.dialect import is_a
 
 LARGE_GAIN, SMALL_GAIN, ABOVE_CHANCE, FAINT = 3.0, 0.35, 3.0, 1e-2

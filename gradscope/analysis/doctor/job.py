@@ -22,11 +22,11 @@ from gradscope.analysis.doctor.evidence import Evidence, float_arrays, measured_
 from gradscope.analysis.doctor.finding import SEVERITIES
 from gradscope.analysis.doctor.tallies import Highest, RowSet, histogram
 from gradscope.analysis.samples import keep_samples
+from gradscope.base.options import Model, Options
 from gradscope.data import Batch, logits_warning, pixel_warning
 from gradscope.data.advice import too_long_for_ctc
 from gradscope.engine.request import Request
 from gradscope.models.patterns import choose_weights
-from gradscope.options import Model, Options
 from gradscope.run.job import Job, Step
 from gradscope.run.reducers import Size, Sum, Totals
 from gradscope.run.setup import Setup

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity, counted
-from gradscope.engine.reasons import ASSIGNED
-from gradscope.engine.writes import Writes
+from gradscope.engine.trace.reasons import ASSIGNED
+from gradscope.engine.trace.writes import Writes
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:

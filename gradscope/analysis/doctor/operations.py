@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from gradscope.analysis.doctor.anatomy import Anatomy
 from gradscope.engine import graphs
-from gradscope.engine.backward import backward
 from gradscope.engine.graphs import Traced
 from gradscope.engine.program import Program
+from gradscope.engine.trace.backward import backward
 from gradscope.models.dialect import is_float
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, forward

@@ -9,7 +9,7 @@ import numpy as np
 from gradscope.analysis.chance import LEARNT
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.doctor.trials import SHORT, Trial, Trials, Values
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.optimizers import sgd_limit, why_unbound
 
 TINY_UPDATE, MOST_STEPS = 1e-5, 5000  # the steps that a tenth of the chance loss would take

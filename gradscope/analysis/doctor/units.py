@@ -9,7 +9,7 @@ from gradscope.analysis.doctor.anatomy import RELUS
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity, counted
 from gradscope.analysis.doctor.tallies import Extent
-from gradscope.errors import listing
+from gradscope.base.errors import listing
 
 ENOUGH_ROWS = 32
 MOSTLY_DEAD, MANY_DEAD = 0.9, 0.5

@@ -12,7 +12,7 @@ from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.doctor.trials import Trials
 from gradscope.analysis.training.stepping import own_random_state
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.dialect import batches_trained
 from gradscope.models.failures import explained
 from gradscope.models.optimizers import optimizers_of

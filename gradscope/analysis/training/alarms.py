@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from gradscope.analysis.chance import LEARNT
-from gradscope.errors import listing
+from gradscope.base.errors import listing
 
 SPIKE, EXPLOSION, DEATH = 3, 100, 1e-8
 STALL, STALL_STEPS = 1e-5, 3  # the loss's relative change in a step, and for how many

@@ -11,18 +11,18 @@ from gradscope.analysis.training.logbook import Logbook, Start
 from gradscope.analysis.training.place import Place
 from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state
-from gradscope.errors import GradscopeError
-from gradscope.models.dialect import Keras2Callback, batches_trained, steps_per_execution
-from gradscope.models.loading.building import is_whole
-from gradscope.models.patterns import Patterns
-from gradscope.options import (
+from gradscope.base.errors import GradscopeError
+from gradscope.base.options import (
     OptionsButOutput,
     Reduction,
 )
-from gradscope.public import keyword_errors, public
+from gradscope.base.public import keyword_errors, public
+from gradscope.base.spec import check_reduction
+from gradscope.models.dialect import Keras2Callback, batches_trained, steps_per_execution
+from gradscope.models.loading.building import is_whole
+from gradscope.models.patterns import Patterns
 from gradscope.run.options import parse
 from gradscope.run.setup import Setup
-from gradscope.spec import check_reduction
 
 
 class GradientLogger(Keras2Callback, keras.callbacks.Callback):

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from gradscope.analysis.training.history import History, Row
 from gradscope.analysis.training.probe import Reading
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 
 _BUCKETS = 30
 # TensorBoard groups tags by their first part, and opens the groups that sort first.

@@ -13,8 +13,8 @@ from gradscope.analysis.training.growing import GrowingFile
 from gradscope.analysis.training.history import History, Row
 from gradscope.analysis.training.place import Place
 from gradscope.analysis.training.probe import Probe
-from gradscope.errors import GradscopeError
-from gradscope.public import as_keywords
+from gradscope.base.errors import GradscopeError
+from gradscope.base.public import as_keywords
 from gradscope.run.options import as_json, meaning
 from gradscope.store.layout import plain
 from gradscope.store.reader import command_of

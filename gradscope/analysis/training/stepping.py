@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models import dialect, ports
 from gradscope.models.failures import explained
 from gradscope.models.forward import Forward, Hooks

@@ -12,22 +12,22 @@ from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
 from gradscope.analysis.training.history import History
 from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state, training_step
-from gradscope.engine.engine import Engine
-from gradscope.errors import GradscopeError, check_positive
-from gradscope.models.dialect import is_a
-from gradscope.models.loading import copy_model, load_weights_into, open_model
-from gradscope.models.optimizers import optimizers_of, own_learning_rate
-from gradscope.models.patterns import Patterns
-from gradscope.options import (
+from gradscope.base.errors import GradscopeError, check_positive
+from gradscope.base.options import (
     Keys,
     Model,
     Options,
     Reduction,
 )
-from gradscope.public import public
+from gradscope.base.public import public
+from gradscope.base.spec import check_reduction
+from gradscope.engine.engine import Engine
+from gradscope.models.dialect import is_a
+from gradscope.models.loading import copy_model, load_weights_into, open_model
+from gradscope.models.optimizers import optimizers_of, own_learning_rate
+from gradscope.models.patterns import Patterns
 from gradscope.run.options import parse
 from gradscope.run.setup import Setup
-from gradscope.spec import check_reduction
 from gradscope.store import Result, Writer
 
 _CHEAPER = "Leave out --keep-gradients, or choose fewer --weights."

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data.contents import Contents
 from gradscope.data.formats import hdf5, images, jsonl, npy, npz, parquet, table
 from gradscope.data.npyfile import unreadable
 from gradscope.data.options import DataOptions
 from gradscope.data.textfile import is_packed
-from gradscope.errors import GradscopeError
 
 HEAD_BYTES = 64 * 1024
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
+from gradscope.base.hdf5 import read_hdf5
 from gradscope.data import limits
 from gradscope.data.arrays import SpanArray
 from gradscope.data.contents import Contents
 from gradscope.data.npyfile import damaged
 from gradscope.data.options import DataOptions
-from gradscope.errors import GradscopeError
-from gradscope.hdf5 import read_hdf5
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 # h5py reports damage under all of these.

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.spec import Input, Output
 from gradscope.data import keys, limits
 from gradscope.data.arrays import Array, Field, Group, MemoryArray, as_text
 from gradscope.data.contents import Contents, Inputs
@@ -17,8 +19,6 @@ from gradscope.data.lists import class_names
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection
 from gradscope.data.options import DataOptions
-from gradscope.errors import GradscopeError, listing
-from gradscope.spec import Input, Output
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 DECODERS = ("BMP", "GIF", "JPEG", "PNG", "TIFF", "WEBP")

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data.frames import Frame
 from gradscope.data.options import DataOptions
 from gradscope.data.textfile import Text, first_lines, suffix_of
-from gradscope.errors import GradscopeError
 
 
 def _record(line: str) -> dict[str, object]:

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError, listing
 from gradscope.data import limits
 from gradscope.data.contents import Contents
 from gradscope.data.formats.inflate import Inflated
 from gradscope.data.npyfile import Bytes, FileBytes, damaged, read_header
 from gradscope.data.options import DataOptions
-from gradscope.errors import GradscopeError, listing
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 DEFLATE_RATIO = 1040  # the format cannot compress further

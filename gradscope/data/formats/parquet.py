@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError, listing, missing_extra
 from gradscope.data import keys
 from gradscope.data.arrays import Field
 from gradscope.data.frames import Frame, ordered_categories
 from gradscope.data.grid import SAMPLE_ROWS, Cells
 from gradscope.data.npyfile import damaged
 from gradscope.data.options import DataOptions
-from gradscope.errors import GradscopeError, listing, missing_extra
 
 if TYPE_CHECKING:
     from pandas import DataFrame

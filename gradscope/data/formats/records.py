@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import limits
 from gradscope.data.formats.layout import Layout, is_blank
 from gradscope.data.textfile import Text
-from gradscope.errors import GradscopeError
 
 BLOCK = 64 * 1024
 FOOTER_ROWS = 40

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.data import limits
 from gradscope.data.columns import Columns
 from gradscope.data.formats.layout import SEPARATORS, find_layout
@@ -15,7 +16,6 @@ from gradscope.data.grid import SAMPLE_ROWS
 from gradscope.data.log import Log
 from gradscope.data.options import DataOptions
 from gradscope.data.textfile import BLOCK, Text, first_lines, suffix_of
-from gradscope.errors import Doubt, GradscopeError, listing
 
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 MARKUP = re.compile(r"\s*[(\[{<|]")  # a literal in code, or a table in Markdown

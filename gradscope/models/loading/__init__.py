@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading.copying import copy_model
 from gradscope.models.loading.layouts import Layout, identify
 from gradscope.models.loading.opening import Opened, open_model

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading.libraries import fresh_names, library_of
 from gradscope.models.loading.problems import explained
 from gradscope.models.loading.user_code import Code

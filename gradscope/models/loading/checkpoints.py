@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gradscope.errors import GradscopeError, listing
+from gradscope.base.errors import GradscopeError, listing
 from gradscope.models.loading.problems import reading
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.unset import all_set

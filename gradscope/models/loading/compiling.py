@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import h5py
 import numpy as np
 
-from gradscope.errors import Doubt, GradscopeError, listing
+from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.spec import CROSSENTROPY
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import hdf5_format, is_keras2, library_of
 from gradscope.models.loading.limits import config_nodes
@@ -16,7 +17,6 @@ from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.trust import is_arithmetic
 from gradscope.models.loading.unset import all_set
 from gradscope.models.runtime import import_tensorflow
-from gradscope.spec import CROSSENTROPY
 
 if TYPE_CHECKING:
     import keras

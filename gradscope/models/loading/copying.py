@@ -10,7 +10,7 @@ import types
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading.libraries import is_keras2, is_traced, library_of, private
 from gradscope.models.runtime import import_tensorflow
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading.arguments import Argument
 from gradscope.models.loading.building import as_given_or_as_floats, has_graph
 from gradscope.models.loading.libraries import library_of

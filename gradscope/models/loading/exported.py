@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from gradscope.errors import GradscopeError, listing
+from gradscope.base.errors import GradscopeError, listing
 from gradscope.models.loading.problems import reading
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import h5py
 
-from gradscope.errors import GradscopeError, listing
-from gradscope.hdf5 import read_hdf5
+from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.hdf5 import read_hdf5
 from gradscope.models.loading import limits
 from gradscope.models.loading.problems import reading
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.runtime import import_tensorflow, version_numbers
 
 if TYPE_CHECKING:

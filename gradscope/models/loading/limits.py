@@ -10,7 +10,7 @@ from typing import Any
 
 import h5py
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 
 MAX_MEMBERS = 10_000
 MAX_CONFIG_BYTES = 32 << 20

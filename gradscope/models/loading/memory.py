@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from gradscope.errors import GradscopeError, size_text
-from gradscope.machine import available_memory
+from gradscope.base.errors import GradscopeError, size_text
+from gradscope.base.machine import available_memory
 from gradscope.models.loading.libraries import is_traced
 from gradscope.models.loading.limits import MAX_EXPANSION, config_nodes
 from gradscope.models.loading.saved import Saved

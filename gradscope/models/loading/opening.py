@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from gradscope.errors import Doubt, GradscopeError, listing
+from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.models.loading import compiling, memory
 from gradscope.models.loading.arguments import Argument, records_only_defaults
 from gradscope.models.loading.building import (

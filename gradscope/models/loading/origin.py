@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from gradscope.errors import Doubt
+from gradscope.base.errors import Doubt
 from gradscope.models.loading.user_code import Code
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from gradscope.errors import Doubt, GradscopeError, listing
+from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.models.loading.layouts import Layout, identify
 
 _SUFFIXES = (".json", ".h5", ".hdf5", ".index", ".weights")

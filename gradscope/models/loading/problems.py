@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 
 _SAVE_AGAIN = "Save or copy the model again."
 _UNKNOWN_NAME = re.compile(

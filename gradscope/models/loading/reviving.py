@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradscope.errors import Doubt, GradscopeError
+from gradscope.base.errors import Doubt, GradscopeError
 from gradscope.models.loading import trust
 from gradscope.models.loading.arguments import Watch
 from gradscope.models.loading.layouts import Layout

@@ -13,7 +13,7 @@ from typing import Any
 
 import h5py
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading import limits
 from gradscope.models.loading.layouts import CONFIG, METADATA, WEIGHTS, Layout, identify
 from gradscope.models.loading.libraries import keras_library, private

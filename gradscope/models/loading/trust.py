@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading.libraries import private
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.problems import undefined

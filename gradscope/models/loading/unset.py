@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from gradscope.errors import listing
+from gradscope.base.errors import listing
 from gradscope.models.runtime import import_tensorflow
 
 # Marks a variable as unset. Not NaN, which a diverged model really holds.

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradscope.errors import GradscopeError, nearest
+from gradscope.base.errors import GradscopeError, nearest
 from gradscope.models.loading.libraries import is_keras2, library_of
 from gradscope.models.loading.problems import explained
 

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterator
 from types import ModuleType
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading.libraries import is_keras2
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.saved import Saved

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import h5py
 
-from gradscope.errors import listing
+from gradscope.base.errors import listing
 from gradscope.models.loading.checkpoints import load_checkpoint
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import (

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import gradscope
-from gradscope.display.examples import explained
+from gradscope.views.examples import explained
 from tests import oracle
 from tests.building import chain, shaken
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from gradscope.display.history import change, sparkline
-from gradscope.display.results import print_result
 from gradscope.store import Writer
+from gradscope.views.history import change, sparkline
+from gradscope.views.results import print_result
 
 
 def printed(capsys, monkeypatch, norms, full=False):

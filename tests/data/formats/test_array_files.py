@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import DataOptions, Input, Output, Signature, open_source
-from gradscope.errors import GradscopeError
 from tests.data.support import X, Y, bound, same, signature, whole
 
 KINDS = ("npy", "stored", "deflated", "hdf5", "gzip")

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import is_data
-from gradscope.errors import GradscopeError
 from tests.data.support import X, Y, same, signature, whole
 
 FRAME = pd.DataFrame(X, columns=["a", "b.c", "d", "e"]).assign(y=Y)

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from gradscope.base.errors import Doubt, GradscopeError
 from gradscope.data.lists import read_list
-from gradscope.errors import Doubt, GradscopeError
 from tests.data.support import same, signature, whole
 
 RANDOM = np.random.default_rng(0)

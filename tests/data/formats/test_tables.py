@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradscope.base.errors import GradscopeError
 from gradscope.data import Input, Output, Signature, is_data
 from gradscope.data.formats import records
-from gradscope.errors import GradscopeError
 from tests.data.support import bound, same, signature, whole
 
 CLEAN = "length,width,mass,kind\n5.1,-3.25,1250.5,oak\n4.9,0.125,980,élm\n6,2.9,4300.75,ash\n"

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading import is_model, is_weights, load_weights_into, open_model
 from gradscope.models.loading.origin import Use, origin_of
 from tests.models.helpers import (

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading import is_model, is_weights, limits, open_model
 from gradscope.models.loading.saved import read_saved
 from tests.models.helpers import KERAS2, SAMPLES, members, write_archive

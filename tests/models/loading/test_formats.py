@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading import is_model, is_weights, open_model
 from tests.models.helpers import (
     FORMATS,

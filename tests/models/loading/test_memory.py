@@ -7,7 +7,7 @@ import keras
 import pytest
 import tf_keras
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from tests.models.helpers import assert_same, members, opened, save, small, write_archive
 
 HUGE = 10**13

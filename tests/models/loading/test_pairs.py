@@ -6,8 +6,8 @@ import keras
 import pytest
 import tf_keras
 
+from gradscope.base.errors import Doubt, GradscopeError
 from gradscope.cli.discover import discover
-from gradscope.errors import Doubt, GradscopeError
 from gradscope.models.loading.user_code import Code
 from tests.models.helpers import assert_same, opened, save, small
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from gradscope.errors import GradscopeError
+from gradscope.base.errors import GradscopeError
 from gradscope.models.loading import open_model
 from tests.models.helpers import FORMATS, X, assert_same, edit_config, loss_of, opened, save, small
 

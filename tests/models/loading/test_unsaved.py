@@ -6,7 +6,7 @@ import pytest
 import tf_keras
 
 import gradscope
-from gradscope.errors import Doubt, GradscopeError
+from gradscope.base.errors import Doubt, GradscopeError
 from gradscope.models.loading.origin import Use, origin_of
 from gradscope.models.loading.user_code import Code
 from gradscope.models.named_loss import named_loss

@@ -1,0 +1,310 @@
+"""`input`: each row's gradient at the model's inputs, and the attributions built on it."""
+
+import math
+import numbers
+import os
+from pathlib import Path
+from typing import Any, Unpack
+from zlib import crc32
+
+import numpy as np
+
+from gradscope.analysis.at_sites import Arrays, AtSites
+from gradscope.analysis.attribution import integrated, smoothgrad
+from gradscope.analysis.attribution.baseline import (
+    far_from_zero,
+    first_rows,
+    mean_points,
+    starting_points,
+)
+from gradscope.analysis.attribution.moved import REQUEST, Mover, Points
+from gradscope.analysis.attribution.padding import Padding
+from gradscope.analysis.words import vocabularies
+from gradscope.base.errors import Doubt, GradscopeError, check_choice, check_count, listing
+from gradscope.base.options import (
+    Attribution,
+    Model,
+    Options,
+)
+from gradscope.base.public import public
+from gradscope.data import Batch
+from gradscope.engine import graphs
+from gradscope.engine.request import Place, Results
+from gradscope.engine.trace.holding import has_hidden_mask, mask_tests
+from gradscope.run.job import Step
+from gradscope.run.loop import run
+from gradscope.run.reducers import Totals
+from gradscope.run.setup import Setup
+from gradscope.store import Result, Writer
+
+_TRIAL_ROWS, _JUDGED_ROWS = 4, 64
+
+
+@public
+def input_gradients(
+    model: Model,
+    data: object,
+    *,
+    method: Attribution = "gradient",
+    baseline: object = None,
+    steps: int | None = None,
+    noise: float | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """Row i is the gradient of example i's loss at its input, or an attribution of that loss.
+
+    Args:
+        method: The plain gradient, times the input, its mean over noisy copies, or integrated.
+        baseline: Where "integrated" starts: a number, "mean", an example, a dict, or a file.
+        steps: The noisy copies of "smoothgrad" (50), or the steps of "integrated" (as needed).
+        noise: The noise of "smoothgrad", as a share of each example's range. Default: 0.15.
+    """
+    check_choice("method", method, tuple(_METHODS))
+    check_count("steps", steps)
+    if noise is not None and not (isinstance(noise, numbers.Real) and 0 <= float(noise) < math.inf):
+        raise GradscopeError(f"--noise must be a number from 0 up, such as 0.15, not {noise!r}.")
+    given = {"baseline": baseline, "steps": steps, "noise": noise}
+    given = {name: value for name, value in given.items() if value is not None}
+    for name in given:
+        users = [known for known, kind in _METHODS.items() if name in kind.takes]
+        if method not in users:
+            raise GradscopeError(
+                f"--{name} does not apply to --method {method}.\n"
+                f"Leave it out, or use --method {' or '.join(users)}."
+            )
+    return run(_METHODS[method], model, data, {"method": method, **given}, options)
+
+
+class Inputs(AtSites):
+    """The plain gradient, and the base of the other methods."""
+
+    command = "input"
+    takes: tuple[str, ...] = ()
+    adds_up = False  # whether a token's score is the sum over its embedding, or else the norm
+
+    def __init__(self, setup: Setup, method: str) -> None:
+        super().__init__(setup)
+        self.program = setup.program(REQUEST)
+        self.sites = {place.label: place.name for place in self.program.plan.row.outputs.sites}
+        self.embedded = self.engine.objective.encodings.sites
+        self._vocabularies = vocabularies(setup)
+        self.fingerprints["vocabulary"] = str(crc32(ascii(self._vocabularies).encode()))
+
+    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+        return {place.label: gradient for place, gradient in results.sites.items()}
+
+    def tensors(self, batch: Batch, step: Step, results: Results) -> Arrays:
+        stored: Arrays = {}
+        for name, values in self.attribute(batch, results, step).items():
+            stored["input", name] = values
+            if self.sites[name] in self.embedded:
+                scores = values.sum(-1) if self.adds_up else np.linalg.norm(values, axis=-1)
+                stored["tokens", name] = scores
+            if vocabulary := self._vocabularies.get(self.sites[name]):
+                ids = results.ids[Place("input", self.sites[name])]
+                step.rows["words", name] = vocabulary.words(ids, batch)
+        return stored
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        super().finish(writer, totals)
+        self.keep_first_rows(writer)
+        if self.embedded.keys() & set(self.sites.values()):
+            how = "sum" if self.adds_up else "norm"
+            writer.note(
+                f"tokens/ has a score for each token or category: the {how} over its encoding."
+            )
+
+
+class TimesInput(Inputs):
+    adds_up = True
+
+    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+        return {
+            place.label: gradient * results.values[place._replace(of="")]
+            for place, gradient in results.sites.items()
+        }
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        writer.note("Each value is the gradient times the input.")
+        super().finish(writer, totals)
+
+
+class Moving(Inputs):
+    """The base of the methods that evaluate the model away from the data."""
+
+    def __init__(self, setup: Setup, method: str) -> None:
+        super().__init__(setup, method)
+        if not self.sites:
+            missing = self.program.plan.remarks.missing
+            reasons = (f"'{place.label}': {why}" for place, why in missing.items())
+            raise GradscopeError(
+                f"no input has a gradient, so there is nothing to attribute ({listing(reasons)}).\n"
+                "For the gradient at a layer's output, use: gradscope intermediate"
+            )
+        if has_hidden_mask(self.engine.structure.run):
+            raise GradscopeError(
+                "the model masks its input inside a loop or an inner graph, where the mask "
+                "cannot be held fixed as the input moves.\nUse --method gradient or times-input."
+            )
+        self._holds = self._may_change_masks()
+        self.padding, batch = Padding(self.engine, self.program), setup.first(_TRIAL_ROWS)
+        if len(batch.x) > 1:
+            with setup.all_data(_JUDGED_ROWS) as data:
+                self.padding.find_mask_inputs(batch, data.read(0, len(data)))
+        self.trial = self.mover(batch, self.run(batch)[1])
+
+    def mover(self, batch: Batch, results: Results) -> Mover:
+        return Mover(
+            self.engine,
+            self.program.request,
+            batch,
+            {site: results.values[Place("input", site)] for site in self.sites.values()},
+            {place.name: real for place, real in self.padding.real(batch).items()},
+            results.classes,
+            self.batch_size,
+            self._holds,
+        )
+
+    def _may_change_masks(self) -> bool:
+        """Or the ids that are read from an input of floats."""
+        structure, run = self.engine.structure, self.engine.structure.run
+        calls = [run.calls[e.layer][e.number] for e in self.embedded.values()]
+        numbers = graphs.downstream(
+            x
+            for port, x in zip(structure.inputs, run.feed.x, strict=True)
+            if port.name in set(self.sites.values()) - self.embedded.keys()
+        )
+        moved = numbers | graphs.downstream(call.outputs[0] for call in calls)
+        return not moved.isdisjoint(mask_tests(run)) or any(
+            c.outputs[0].op in numbers for c in calls
+        )
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        super().finish(writer, totals)
+        for name in self.padding.mask_inputs:
+            if name in self.sites.values():
+                writer.note(f"'{name}' marks the padding, so it is held fixed and scores zero.")
+
+
+class SmoothGrad(Moving):
+    takes = ("steps", "noise")
+
+    def __init__(
+        self,
+        setup: Setup,
+        method: str,
+        steps: int = smoothgrad.SAMPLES,
+        noise: float = smoothgrad.NOISE,
+    ) -> None:
+        super().__init__(setup, method)
+        self._steps, self._noise = steps, noise
+        has_columns = any(x.ndim <= 2 or x[0].size == 1 for x in self.trial.points.values())
+        first = first_rows(setup, self.trial, self.padding) if has_columns else {}
+        self._ranges = {
+            name: ranges
+            for name, x in first.items()
+            if (ranges := smoothgrad.column_ranges(x.data, ~np.ma.getmaskarray(x))) is not None
+        }
+
+    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+        mover, seed = self.mover(batch, results), self.setup.options["seed"]
+        return smoothgrad.smoothgrad(mover, self._steps, self._noise, seed, self._ranges)
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        scale = "that example's range"
+        if self._ranges:
+            columns = "each column's range in the data"
+            some = len(self._ranges) < len(self.trial.points)
+            scale = f"{scale}, or for {listing(self._ranges)} {columns}" if some else columns
+        writer.note(
+            f"SmoothGrad: the mean gradient over {self._steps:,} noisy copies of each example, "
+            f"with a standard deviation of {self._noise:g} times {scale}."
+        )
+        super().finish(writer, totals)
+
+
+class Integrated(Moving):
+    takes = ("steps", "baseline")
+    adds_up = True
+
+    def __init__(
+        self, setup: Setup, method: str, steps: int | None = None, baseline: object = None
+    ) -> None:
+        if len(layers := setup.engine.objective.layers) > 1:
+            raise GradscopeError(
+                f"integrated gradients explain one objective, but --of matches {listing(layers)}.\n"
+                "Name one layer."
+            )
+        super().__init__(setup, method)
+        self._steps, self._given = steps, baseline is not None
+        self._mean = isinstance(baseline, str) and baseline == "mean"
+        self._baseline = (
+            mean_points(setup, self.trial, self.padding)
+            if self._mean
+            else starting_points(setup, baseline, self.trial, self.padding)
+        )
+
+    @classmethod
+    def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
+        baseline = arguments.get("baseline")
+        return [Path(baseline).expanduser()] if isinstance(baseline, str | os.PathLike) else []
+
+    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+        mover = self.mover(batch, results)
+        path = integrated.Path(mover, self._baseline, step.rows["examples", "loss"])
+        path.integrate(self._steps)
+        errors = path.errors()
+        if not self._steps and (failed := path.fails()).any():
+            raise Doubt(_not_converged(batch.index[failed][0], errors[failed][0]))
+        step.rows["examples", "baseline_loss"] = path.start.astype(self.dtype)
+        step.rows["examples", "completeness_error"] = errors.astype(self.dtype)
+        step.totals["completeness",] = integrated.Completeness.of(errors, mover.batch.index)
+        return path.attributions
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        found = totals["completeness",]
+        writer.record("completeness", {"max_error": found.worst, "rows_missed": found.missed})
+        start = "the data's mean" if self._mean else "the baseline" if self._given else "zeros"
+        if not self._given and (far := far_from_zero(self.setup, self.trial, self.padding)):
+            writer.warn(
+                f"The baseline of zeros lies far outside the data in {listing(far, 4)}, so the "
+                "scores compare each row with one that never occurs. Use --baseline mean."
+            )
+        if self._given and self.embedded and not self._mean:
+            start += ", read as token ids where the input is ids"
+        writer.note(
+            f"Integrated gradients from {start}. An example's values add up to the change in "
+            f"its objective, and the largest error is {100 * found.worst:.3g}%."
+        )
+        super().finish(writer, totals)
+        if found.missed:
+            advice = (
+                "Leave out --steps, and each row gets as many as it needs."
+                if self._steps
+                else "Their input or objective is not finite, or the change is too small to judge."
+            )
+            rows = listing(found.first_missed) + (" and more" if found.missed > 5 else "")
+            writer.warn(
+                f"The error is over {integrated.TOLERANCE:.0%} for {found.missed:,} of "
+                f"{len(self.setup.data):,} examples (rows {rows}). {advice}"
+            )
+
+
+def _not_converged(row: int, error: float) -> str:
+    if not math.isfinite(error):
+        seen = "are not finite, or miss an objective that does not change"
+    else:
+        seen = f"miss its objective's change by {error:.1%}"
+    return (
+        f"the integrated gradients of row {row} {seen}, and more steps did not help.\n"
+        "Try another --baseline, or use --method times-input. With --steps K, the sum over K "
+        "steps is given whatever its error."
+    )
+
+
+_METHODS: dict[str, type[Inputs]] = {
+    "gradient": Inputs,
+    "times-input": TimesInput,
+    "smoothgrad": SmoothGrad,
+    "integrated": Integrated,
+}

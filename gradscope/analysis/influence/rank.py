@@ -1,0 +1,120 @@
+"""`rank`: the examples with the largest gradients, which are often mislabelled or unusual."""
+
+from typing import Unpack, get_args
+
+import numpy as np
+
+from gradscope.analysis.influence.scoring import Scoring, Top, check_method, with_checkpoints
+from gradscope.analysis.samples import keep_samples
+from gradscope.base.errors import GradscopeError, check_choice, check_count
+from gradscope.base.options import Influence, Keys, Model, Options, Ranking
+from gradscope.base.public import public
+from gradscope.data import Batch
+from gradscope.engine.request import Form, Results
+from gradscope.models.patterns import Patterns
+from gradscope.run.job import Step
+from gradscope.run.loop import run
+from gradscope.run.passes import Arrays
+from gradscope.run.reducers import Size, Totals
+from gradscope.run.setup import Setup
+from gradscope.store import Result, Writer
+
+
+@public
+def rank(
+    model: Model,
+    data: object,
+    *,
+    by: Ranking | None = None,
+    top: int = 20,
+    weights: Patterns = None,
+    checkpoints: Keys | None = None,
+    method: Influence = "dot",
+    damping: float | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """Score every example, and list the `top` highest in `result.records["top"]`.
+
+    Args:
+        by: The gradient's norm, its square summed over `checkpoints` (their default), or the loss.
+        top: How many examples to list.
+        checkpoints: Saved models or weights files from training: a glob, or a list.
+        method: "dot" for plain inner products; "ekfac" or "cg" to divide by the curvature.
+        damping: Added to the curvature's eigenvalues. Default: twice their mean.
+    """
+    by = by or ("norm" if checkpoints is None and method == "dot" else "self-influence")
+    check_method(method, damping)
+    if by != "self-influence" and method != "dot":
+        raise GradscopeError(f"--method {method} gives self-influence. Leave out --by.")
+    check_choice("by", by, get_args(Ranking))
+    check_count("top", top)
+    if by != "self-influence" and checkpoints is not None:
+        raise GradscopeError(
+            f"--by {by} uses the model's own weights, not --checkpoints.\nUse --by self-influence."
+        )
+    model, paths = with_checkpoints(model, checkpoints)
+    arguments = {
+        "by": by,
+        "top": top,
+        "weights": weights,
+        "checkpoints": paths,
+        "method": method,
+        "damping": damping,
+    }
+    return run(Rank, model, data, arguments, options)
+
+
+class Rank(Scoring):
+    command = "rank"
+
+    def __init__(
+        self,
+        setup: Setup,
+        by: str,
+        top: int,
+        weights: Patterns,
+        checkpoints: list[str] | None,
+        method: str,
+        damping: float | None,
+        prepared: list[Arrays] | None = None,
+    ) -> None:
+        form: Form | None = None if by == "loss" else "norms" if method == "dot" else "kronecker"
+        super().__init__(setup, weights, checkpoints, form, None, method, damping, prepared)
+        self._by, self._top = by.replace("-", "_"), top
+
+    def step(self, batch: Batch) -> Step:
+        step, results = self.run(batch)
+        squares = _squares(results)
+        scores = {"norm": np.sqrt(squares), "self_influence": squares}
+        scores = {"loss": results.loss} if self._by == "loss" else scores
+        if self.snapshots.paths or self.method != "dot":
+            scores["self_influence"] = np.zeros(len(batch))
+            for number in self.snapshots:
+                with self.snapshots.at(number):
+                    there = self.run(batch)[1] if self.snapshots.paths else results
+                    inverse = self.inverse(number)
+                    scores["self_influence"] += (
+                        inverse.self_influence(there) if inverse else _squares(there)
+                    )
+        with np.errstate(over="ignore"):
+            for name in dict.fromkeys([self._by, *scores]):
+                step.rows["scores", name] = scores[name].astype(self.dtype)
+        chosen = step.rows["scores", self._by]
+        step.totals["top",] = Top.of(self._top, chosen[None], batch.index)
+        step.totals["size",] = Size.of(np.square(chosen, dtype=np.float64), batch.index)
+        return step
+
+    def finish(self, writer: Writer, totals: Totals) -> None:
+        data, best = self.setup.data, totals["top",].above(-np.inf)
+        positions = [self.position(row) for row, _ in best]
+        records = [
+            {"row": row, "score": score} | self.predictions.describe(data, position)
+            for (row, score), position in zip(best, positions, strict=True)
+        ]
+        writer.record("top", records)
+        keep_samples(writer, self.setup, positions)
+        self.remark(writer, totals["size",])
+
+
+def _squares(results: Results) -> np.ndarray:
+    return np.square(list(results.norms.values()), dtype=np.float64).sum(axis=0)

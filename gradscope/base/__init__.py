@@ -1,0 +1,1 @@
+"""What every other folder uses: errors and messages, the shared options, the machine."""

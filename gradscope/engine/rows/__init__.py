@@ -1,0 +1,1 @@
+"""Running the graph of one row on many rows."""

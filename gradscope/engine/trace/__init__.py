@@ -1,0 +1,1 @@
+"""Tracing one row: the model, its objective, its gradients, and what they show."""

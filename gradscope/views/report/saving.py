@@ -1,0 +1,50 @@
+"""Where a report may go, and writing it there in one step."""
+
+import os
+import secrets
+from pathlib import Path
+
+from gradscope.base.errors import GradscopeError
+from gradscope.store.reader import is_result
+from gradscope.store.result import Result, sources
+from gradscope.store.target import check_place, writing
+
+# Every report starts so, which is how an earlier one is told from the user's own page.
+OPENING = (
+    '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+    '<meta name="generator" content="gradscope report">'
+)
+
+
+def check(path: Path, results: list[Result], force: bool) -> None:
+    with writing(path):
+        check_place(path, [file for result in results for file in sources(result.attrs)])
+        if not path.exists():
+            return
+        if any(r.path and r.path.exists() and path.samefile(r.path) for r in results):
+            raise GradscopeError(
+                f"the output {path} is a result that this report reads.\n"
+                "Choose another name with -o, such as report.html."
+            )
+        with path.open("rb") as file:
+            if force or file.read(len(OPENING)) == OPENING.encode():
+                return
+    what = "is a gradscope result" if is_result(path) else "exists and is not a gradscope report"
+    raise GradscopeError(
+        f"{path} {what}.\nChoose another name with -o, or replace it with --force."
+    )
+
+
+def save(path: Path, page: str) -> None:
+    final = Path(os.path.realpath(path))
+    draft = final.with_name(f".gradscope-{secrets.token_hex(8)}.html")
+    with writing(path):
+        file = draft.open("xb")
+        try:
+            with file:
+                file.write(page.encode())
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, final)
+        finally:
+            draft.unlink(missing_ok=True)
