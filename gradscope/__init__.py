@@ -3,44 +3,32 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from gradscope.api.aggregate import aggregate
+from gradscope.api.compare import compare
+from gradscope.api.curvature import curvature
+from gradscope.api.doctor import doctor
+from gradscope.api.influence import influence
+from gradscope.api.inputs import input_gradients
+from gradscope.api.intermediate import intermediate
+from gradscope.api.per_example import per_example
+from gradscope.api.rank import rank
+from gradscope.api.report import report
+from gradscope.api.shapes import shapes
+from gradscope.api.track import track
 from gradscope.base.errors import GradscopeError
 from gradscope.version import __version__
 
 if TYPE_CHECKING:
-    from gradscope.analysis.aggregate import aggregate
-    from gradscope.analysis.attribution.inputs import input_gradients
-    from gradscope.analysis.compare import compare
-    from gradscope.analysis.curvature import curvature
-    from gradscope.analysis.doctor import doctor
-    from gradscope.analysis.influence.influence import influence
-    from gradscope.analysis.influence.rank import rank
-    from gradscope.analysis.intermediate import intermediate
-    from gradscope.analysis.per_example import per_example
-    from gradscope.analysis.shapes import shapes
     from gradscope.analysis.training.callback import GradientLogger
-    from gradscope.analysis.training.track import track
+    from gradscope.api.result import Result, open
     from gradscope.run.scope import Scope
-    from gradscope.store import Result, open
-    from gradscope.views.report import report
 
 # Loaded on first use, because importing TensorFlow takes seconds.
 _HOMES = {
-    "track": "analysis.training.track",
     "GradientLogger": "analysis.training.callback",
-    "compare": "analysis.compare",
-    "curvature": "analysis.curvature",
-    "doctor": "analysis.doctor",
-    "rank": "analysis.influence.rank",
-    "influence": "analysis.influence.influence",
-    "report": "views.report",
-    "Result": "store",
+    "Result": "api.result",
     "Scope": "run.scope",
-    "aggregate": "analysis.aggregate",
-    "input_gradients": "analysis.attribution.inputs",
-    "intermediate": "analysis.intermediate",
-    "open": "store",
-    "per_example": "analysis.per_example",
-    "shapes": "analysis.shapes",
+    "open": "api.result",
 }
 
 __all__ = [

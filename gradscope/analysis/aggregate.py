@@ -1,56 +1,28 @@
 """`aggregate`: one gradient for each weight, over all the rows."""
 
 from collections.abc import Collection
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
 from gradscope.analysis import describe
-from gradscope.base.errors import GradscopeError, check_positive
+from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.options import (
-    Model,
-    Options,
-    Reduction,
+    Patterns,
 )
-from gradscope.base.public import public
-from gradscope.base.spec import check_reduction
 from gradscope.data import Batch
 from gradscope.engine.engine import clipping
 from gradscope.engine.request import Form, Request
 from gradscope.engine.trace.objectives import Loss
 from gradscope.models.forward import Feed
-from gradscope.models.patterns import Patterns, choose_weights
+from gradscope.models.patterns import choose_weights
 from gradscope.run.job import Job, Step
-from gradscope.run.loop import run
 from gradscope.run.reducers import Moments, Sum, TableMoments, Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
+from gradscope.store import Writer
 
 _COMPARED_ROWS = 64
-
-
-@public
-def aggregate(
-    model: Model,
-    data: object,
-    *,
-    weights: Patterns = None,
-    reduction: Reduction = "mean",
-    stats: bool = False,
-    clip: float | None = None,
-    **options: Unpack[Options],
-) -> Result:
-    """The mean or sum of the examples' gradients plus the penalty's, or Keras's batch gradient.
-
-    Args:
-        reduction: The mean or sum over examples, or Keras's own loss on the rows as one batch.
-        stats: Add the variance across examples, signal-to-noise and the noise scale.
-        clip: First shorten each example's gradient to at most this norm over the chosen weights.
-    """
-    check_reduction(reduction, clip is not None)
-    check_positive("clip", clip)
-    arguments = {"weights": weights, "reduction": reduction, "stats": stats, "clip": clip}
-    return run(Aggregate, model, data, arguments, options)
 
 
 class Aggregate(Job):
@@ -78,8 +50,13 @@ class Aggregate(Job):
         self.needs_batch = bool((found := setup.coupling(self.program)) and found.needs_batch)
         if found and found.size not in (None, len(setup.data)):
             raise GradscopeError(
-                f"the model is written for batches of exactly {found.size} rows, and this one has "
-                f"{len(setup.data):,}.\nChoose that many, as with --slice 0:{found.size}."
+                Message(
+                    "the model is written for batches of exactly {} rows, and this one has {:,}.\n"
+                    "Choose that many, as with {--slice 0:{}}.",
+                    found.size,
+                    len(setup.data),
+                    found.size,
+                )
             )
 
     def feed(self, batch: Batch) -> Feed:
@@ -171,10 +148,15 @@ class Aggregate(Job):
         tolerance = 0.5 if random else 1e-2 if structure.precision == 2 else 1e-4
         if abs(together - mean) > tolerance * max(abs(together), abs(mean)) + 1e-6:
             writer.warn(
-                f"--reduction mean and batch differ for this model: on the first {len(batch)} rows "
-                f"the mean loss is {mean:.5g}, and Keras's loss for them as one batch is "
-                f"{together:.5g}. Masks, ignored classes, a summed loss or add_loss term, and "
-                "losses such as Dice can do this. Training follows --reduction batch."
+                Message(
+                    "{--reduction mean} and batch differ for this model: on the first {} rows the "
+                    "mean loss is {:.5g}, and Keras's loss for them as one batch is {:.5g}. Masks, "
+                    "ignored classes, a summed loss or add_loss term, and losses such as Dice can "
+                    "do this. Training follows {--reduction batch}.",
+                    len(batch),
+                    mean,
+                    together,
+                )
             )
 
 

@@ -1,45 +1,24 @@
 """`compare`: the cosines between the mean gradients of classes, outputs or other groups."""
 
 from collections.abc import Iterator, Mapping
-from typing import Unpack
 
 import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.base.errors import GradscopeError, listing, size_text
-from gradscope.base.options import Model, Options
-from gradscope.base.public import public
+from gradscope.base.messages import Message
+from gradscope.base.options import Model, Options, Patterns
 from gradscope.data import Batch
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request
 from gradscope.engine.trace.objectives import Loss
-from gradscope.models.patterns import Patterns, choose_weights
+from gradscope.models.patterns import choose_weights
 from gradscope.run.job import Job, Step, as_arrays
-from gradscope.run.loop import run
 from gradscope.run.reducers import Sum, Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
+from gradscope.store import Writer
 
 MOST_GROUPS, MOST_BYTES = 1000, 2**32
-
-
-@public
-def compare(
-    model: Model,
-    data: object,
-    *,
-    by: str = "class",
-    weights: Patterns = None,
-    **options: Unpack[Options],
-) -> Result:
-    """Which groups pull against each other: `result["groups/cosine"]`, and one for each weight.
-
-    Args:
-        by: "class", "output" for a model's several losses, or a column or array in the data.
-    """
-    if not (by and isinstance(by, str)):
-        raise GradscopeError("--by must be class, output, or the name of a column or an array.")
-    return run(Compare, model, data, {"by": by, "weights": weights}, options)
 
 
 class Compare(Job):
@@ -65,12 +44,14 @@ class Compare(Job):
         self.groups = list(self.outputs) or self._groups()
         if len(self.groups) < 2:
             raise GradscopeError(
-                f"--by {by} gives one group in these rows, so there is nothing to compare."
+                Message(
+                    "{--by {}} gives one group in these rows, so there is nothing to compare.", by
+                )
             )
         if (size := 2 * len(self.groups) * self.weight_bytes()) > MOST_BYTES:
             raise GradscopeError(
                 f"the gradients of {len(self.groups):,} groups would take {size_text(size)}.\n"
-                "Choose fewer with --weights."
+                + Message("Choose fewer with {--weights=}.")
             )
 
     def step(self, batch: Batch) -> Step:
@@ -118,7 +99,7 @@ class Compare(Job):
         objective = self.engine.objective
         if not isinstance(objective, Loss) or objective.own or sum(map(bool, objective.losses)) < 2:
             raise GradscopeError(
-                "--by output needs a model compiled with losses for several outputs."
+                Message("{--by output} needs a model compiled with losses for several outputs.")
             )
         return {
             output.name: self.setup.program(Request(weights, frozenset(["sum"]), output=position))
@@ -132,9 +113,11 @@ class Compare(Job):
         labels = self.setup.predictions.labels(self.setup.data, rows)
         if not all(isinstance(label, int | str) for label in labels):
             raise GradscopeError(
-                "--by class needs a classifier, and labels with one class a row that "
-                "are numbered as the model's. --classes gives that order.\n"
-                "Or use --by output, or name a column or an array of groups."
+                Message(
+                    "{--by class} needs a classifier, and labels with one class a row that are "
+                    "numbered as the model's. {--classes=} gives that order.\n"
+                    "Or use {--by output}, or name a column or an array of groups."
+                )
             )
         return np.array(list(map(str, labels)), object)
 
@@ -144,7 +127,9 @@ class Compare(Job):
         for start in range(0, len(index), 10 * MOST_GROUPS):
             found.update(self._members(index[start : start + 10 * MOST_GROUPS]))
             if len(found) > MOST_GROUPS:
-                raise GradscopeError(f"--by {self.by} gives over {MOST_GROUPS:,} groups.")
+                raise GradscopeError(
+                    Message("{--by {}} gives over {:,} groups.", self.by, MOST_GROUPS)
+                )
         names = self.setup.data.class_names if self.by == "class" else None
         order = {name: place for place, name in enumerate(names or ())}
         return sorted(found, key=lambda g: (order.get(g, int(g) if g.isdecimal() else np.inf), g))

@@ -3,54 +3,34 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Unpack, get_args
 
 import numpy as np
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
 from gradscope.analysis import describe
 from gradscope.base import device, machine
-from gradscope.base.errors import GradscopeError, check_choice, check_count
-from gradscope.base.options import Matrix, Model, Options
-from gradscope.base.public import public
+from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
+from gradscope.base.options import Matrix, Model, Options, Patterns
 from gradscope.engine.budget import working_bytes
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
 from gradscope.models import losses, optimizers
 from gradscope.models.forward import Feed
 from gradscope.models.loading.compiling import NO_OPTIMIZER
-from gradscope.models.patterns import Patterns, choose_weights
+from gradscope.models.patterns import choose_weights
 from gradscope.run.operators import BatchHessian, OnWeights, Operator, not_finite, stand_in
-from gradscope.run.options import parse
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
+from gradscope.store import Stored, Writer
 
 DRAWS, _TOLERANCE, _KEPT_BYTES = 32, 1e-4, 2**28
 
 
-@public
-def curvature(
-    model: Model,
-    data: object,
-    *,
-    matrix: Matrix = "hessian",
-    top: int = 5,
-    weights: Patterns = None,
-    **options: Unpack[Options],
-) -> Result:
-    """How sharply the mean loss bends: `result["eigenvalues"]`, and `result["trace/<weight>"]`.
-
-    `result.records["rate_limit"]` is the learning rate above which the model's SGD is unstable on
-    these rows as one batch, or None.
-
-    Args:
-        matrix: The Hessian of the mean loss plus the penalty, or the mean Gauss-Newton matrix.
-        top: How many of the largest eigenvalues to find.
-    """
-    check_choice("matrix", matrix, get_args(Matrix))
-    check_count("top", top)
+def compute(
+    model: Model, data: object, options: Options, matrix: Matrix, top: int, weights: Patterns
+) -> Stored:
     with (
-        Setup(model, data, parse(options), optimizer=True, about_training=True) as setup,
+        Setup(model, data, options, optimizer=True, about_training=True) as setup,
         setup.writer("curvature", {"matrix": matrix, "top": top, "weights": weights}) as writer,
     ):
         engine, seed = setup.engine, setup.options["seed"]
@@ -58,7 +38,9 @@ def curvature(
         reasons |= setup.program(Request(chosen)).plan.remarks.no_gradient
         if not (chosen := tuple(name for name in chosen if name not in reasons)):
             raise GradscopeError(
-                "none of the chosen weights has a gradient. Choose others with --weights."
+                Message(
+                    "none of the chosen weights has a gradient. Choose others with {--weights=}."
+                )
             )
         operator = operator_for(setup, chosen, matrix, "Curvature")
         estimates = traces(operator, seed)
@@ -151,7 +133,8 @@ def _lanczos(
         values, vectors = eigsh(operator, count, which="LA", v0=start, tol=_TOLERANCE, maxiter=100)
     except ArpackError as error:
         raise GradscopeError(
-            f"SciPy did not find the eigenvalues ({error}).\nAsk for fewer with --top."
+            f"SciPy did not find the eigenvalues ({error}).\n"
+            + Message("Ask for fewer with {--top=}.")
         ) from error
     return values, vectors
 
@@ -178,7 +161,9 @@ def _stability(setup: Setup, operator: Operator, weights: Patterns) -> dict[str,
         memory = machine.available_memory() // 4 if device.on_cpu() else device.memory()
         most = max(1, memory // (working_bytes(operator.program.plan) + 1))
         if len(setup.data) > most:
-            raise GradscopeError(f"the rows are too many for one batch. Use --sample {most}.")
+            raise GradscopeError(
+                Message("the rows are too many for one batch. Use {--sample {}}.", most)
+            )
         feed = setup.engine.feed(setup.first(len(setup.data)))
         largest = sharpness(setup.engine, feed, setup.options["seed"])
     except GradscopeError as error:  # the eigenvalues that were asked for are still right
@@ -206,16 +191,16 @@ def _why_no_limit(setup: Setup, weights: Patterns) -> str | None:
     if found and (why := optimizers.why_unbound(found[0])):
         return f"the model's optimiser, {type(found[0]).__name__}, {why}."
     if engine.network.settings.of not in ("loss", "step"):
-        return "training descends the loss, and --of chose something else."
+        return Message("training descends the loss, and {--of=} chose something else.")
     if not step and losses.overrides(model, "train_step"):
-        return "the model has its own train_step. For that, use --of step."
+        return Message("the model has its own train_step. For that, use {--of step}.")
     if step and (len(step.descents) > 1 or step.again or step.changed):
         return "the train_step does not simply descend one loss."
     if any(weight.constraint for weight in model.trainable_weights):
         return "a constraint moves some weights after each step."
     trained = {name for name, weight in engine.names.weights.items() if weight.trainable}
     if weights is not None and trained - set(choose_weights(engine.names, weights, False)[0]):
-        return "--weights leaves out some that are trained."
+        return Message("{--weights=} leaves out some that are trained.")
     return None
 
 

@@ -1,53 +1,35 @@
 """`intermediate`: each row's gradient at the output of a layer, and Grad-CAM maps."""
 
-from typing import Unpack
-
 from gradscope.analysis.at_sites import Arrays, AtSites
 from gradscope.analysis.attribution.gradcam import channels_first, class_map, last_feature_map
 from gradscope.analysis.attribution.padding import Padding
 from gradscope.base.errors import GradscopeError, listing
-from gradscope.base.options import Model, Options
-from gradscope.base.public import public
+from gradscope.base.messages import Message
+from gradscope.base.options import Model, Options, Patterns
 from gradscope.data import Batch
 from gradscope.engine.request import Request, Results
 from gradscope.engine.trace.objectives import Loss
-from gradscope.models.patterns import Patterns, choose_layers
+from gradscope.models.patterns import choose_layers
 from gradscope.run.job import Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
+from gradscope.store import Stored, Writer
 
 
-@public
-def intermediate(
-    model: Model,
-    data: object,
-    *,
-    layer: Patterns = None,
-    pre_activation: bool = False,
-    activations: bool = False,
-    gradcam: bool = False,
-    **options: Unpack[Options],
-) -> Result:
-    """Row i is the gradient of example i's loss at the layer's output for that example.
-
-    Args:
-        layer: Layers by name (dense1, base.conv1), by a glob, or 'last'. Default: all.
-        pre_activation: Look before the layer's own activation.
-        activations: Also keep the layers' outputs.
-        gradcam: Add Grad-CAM maps: by default of the predicted class, at the last convolution.
-    """
-    arguments = {"layer": layer, "pre_activation": pre_activation, "activations": activations}
-    if not gradcam:
-        return run(Intermediate, model, data, arguments, options)
-    options["of"] = options.get("of") or "class:predicted"
-    return run(GradCam, model, data, arguments | {"method": "gradcam"}, options)
+def compute(
+    model: Model, data: object, options: Options, gradcam: bool, **arguments: object
+) -> Stored:
+    if gradcam:
+        return run(GradCam, model, data, arguments | {"method": "gradcam"}, options)
+    return run(Intermediate, model, data, arguments, options)
 
 
 class Intermediate(AtSites):
     command = "intermediate"
-    cheaper = "Choose fewer layers with --layer, or fewer rows with --slice or --sample."
+    cheaper = Message(
+        "Choose fewer layers with {--layer=}, or fewer rows with {--slice=} or {--sample=}."
+    )
     stores_classes = False
 
     def __init__(
@@ -86,8 +68,12 @@ class GradCam(AtSites):
             reasons = list(self.program.plan.remarks.missing.values())
             why = f"no gradient ({reasons[0]})" if reasons else "no positions to draw a map over"
             raise GradscopeError(
-                f"--gradcam needs a feature map, but {listing(layers)} has {why}.\n"
-                "Choose a layer before the pooling or flattening with --layer."
+                Message(
+                    "{--gradcam} needs a feature map, but {} has {}.\n"
+                    "Choose a layer before the pooling or flattening with {--layer=}.",
+                    listing(layers),
+                    why,
+                )
             )
 
     def tensors(self, batch: Batch, step: Step, results: Results) -> Arrays:

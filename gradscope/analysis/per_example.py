@@ -1,58 +1,31 @@
 """`per-example`: each row's gradient for each weight."""
 
 import math
-from typing import Any, Unpack, get_args
+from typing import Any
 
 import numpy as np
 
 from gradscope.analysis import describe
-from gradscope.base.errors import check_choice, check_count
+from gradscope.base.messages import Message
 from gradscope.base.options import (
-    Model,
-    Options,
-    Store,
+    Patterns,
 )
-from gradscope.base.public import public
 from gradscope.data import Batch
 from gradscope.engine.request import Request, Results
-from gradscope.models.patterns import Patterns, choose_weights
+from gradscope.models.patterns import choose_weights
 from gradscope.run.job import Job, Step
-from gradscope.run.loop import run
 from gradscope.run.reducers import Joined, Size, Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Key, Result, Writer
+from gradscope.store import Key, Writer
 
 _PERCENTS, _MOST_SORTED = (10, 25, 50, 75, 90, 99), 100_000
 
 
-@public
-def per_example(
-    model: Model,
-    data: object,
-    *,
-    weights: Patterns = None,
-    store: Store | None = None,
-    project: int | None = None,
-    **options: Unpack[Options],
-) -> Result:
-    """Row i is the gradient of example i's loss.
-
-    Args:
-        store: Each gradient, a smaller lossless form, or its norm (the default with `project`).
-        project: Add a random projection to this many numbers, which keeps inner products.
-    """
-    check_count("project", project)
-    store = store or ("norms" if project else "full")
-    check_choice("store", store, get_args(Store))
-    arguments = {"weights": weights, "store": store, "project": project}
-    return run(PerExample, model, data, arguments, options)
-
-
 class PerExample(Job):
     command = "per-example"
-    cheaper = (
-        "Smaller: --store compact (lossless), --store norms, --project 1024, --weights last, "
-        "or fewer rows with --slice or --sample."
+    cheaper = Message(
+        "Smaller: {--store compact} (lossless), {--store norms}, {--project 1024}, {--weights "
+        "last}, or fewer rows with {--slice=} or {--sample=}."
     )
 
     def __init__(self, setup: Setup, weights: Patterns, store: Any, project: int | None) -> None:

@@ -1,7 +1,7 @@
 """`shapes`: the form in which TensorFlow gives each weight's gradient, and why."""
 
 import math
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
@@ -9,24 +9,19 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.options import (
     Model,
     Options,
+    Patterns,
 )
-from gradscope.base.public import public
 from gradscope.engine.request import Request
 from gradscope.engine.trace.objectives import NoLoss
 from gradscope.models.failures import ModelFailed
-from gradscope.models.patterns import Patterns, choose_weights
-from gradscope.run.options import parse
+from gradscope.models.patterns import choose_weights
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
+from gradscope.store import Stored, Writer
 
 
-@public
-def shapes(
-    model: Model, data: object = None, *, weights: Patterns = None, **options: Unpack[Options]
-) -> Result:
-    """Explain one batch's gradients. The entries are in `result.records["shapes"]`."""
+def compute(model: Model, data: object, options: Options, weights: Patterns) -> Stored:
     try:
-        return _shapes(model, data, weights, parse(options))
+        return _shapes(model, data, weights, options)
     except ModelFailed as error:
         if data is not None:
             raise
@@ -36,7 +31,7 @@ def shapes(
         ) from error
 
 
-def _shapes(model: Model, data: object, weights: Patterns, parsed: Options) -> Result:
+def _shapes(model: Model, data: object, weights: Patterns, parsed: Options) -> Stored:
     notes = []
     try:
         setup = Setup(model, data, parsed, made_up=True)

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.data import Batch
 from gradscope.data.lists import read_list
 from gradscope.engine import graphs
@@ -48,7 +49,9 @@ def vocabularies(setup: Setup) -> dict[str, Vocabulary]:
         if is_a((call := structure.run.calls[encoding.layer][encoding.number]).layer, "Embedding")
     }
     if given is not None and not calls:
-        raise GradscopeError("--vocabulary names token ids, and no input goes into an Embedding.")
+        raise GradscopeError(
+            Message("{--vocabulary=} names token ids, and no input goes into an Embedding.")
+        )
     tokenizer = getattr(getattr(setup.opened.model, "preprocessor", None), "tokenizer", None)
     if given is not None:
         outer: Sequence[str] = read_list(given, setup.options["encoding"])
@@ -73,7 +76,7 @@ def _check_places(entries: Sequence[str], size: int, name: str) -> None:
     if gaps and filled[-1] >= size:
         raise GradscopeError(
             f"line {gaps[0] + 1} of {name} is empty, and it has more lines than the model's "
-            f"{size:,} ids.\nGive --vocabulary one line for each id, from 0."
+            f"{size:,} ids.\n" + Message("Give {--vocabulary=} one line for each id, from 0.")
         )
 
 

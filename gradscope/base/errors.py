@@ -1,15 +1,22 @@
 """The one error that users meet, and the wording that its messages share."""
 
 import difflib
-import math
-import numbers
 from collections.abc import Iterable
+
+from gradscope.base.messages import Message, Option, as_message, with_keywords
 
 
 class GradscopeError(Exception):
     """The call, a file or the disk is at fault. The message names the cause and the fix."""
 
-    with_flags: str | None = None  # the message, once a public function has named keywords in it
+    for_python = False  # once it has left a public function, it names keywords and not flags
+
+    @property
+    def message(self) -> Message:
+        return as_message(self.args[0] if self.args else "")
+
+    def __str__(self) -> str:
+        return with_keywords(self.message) if self.for_python else str(self.message)
 
 
 class Doubt(GradscopeError):
@@ -38,13 +45,10 @@ def missing_extra(purpose: str, package: str, extra: str) -> GradscopeError:
 
 def check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise GradscopeError(f"--{option} cannot be {value!r}. Use one of: {listing(choices)}.")
-
-
-def check_count(option: str, value: object) -> None:
-    """Refuse anything but None or a positive whole number."""
-    if value is not None and not (isinstance(value, numbers.Integral) and int(value) > 0):
-        raise GradscopeError(f"--{option} must be a whole number from 1 up, not {value!r}.")
+        text = Message(
+            "{} cannot be {!r}. Use one of: {}.", Option(option), value, listing(choices)
+        )
+        raise GradscopeError(text)
 
 
 def size_text(nbytes: float) -> str:
@@ -54,8 +58,3 @@ def size_text(nbytes: float) -> str:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
     return f"{nbytes:.3g} PB"
-
-
-def check_positive(flag: str, value: object) -> None:
-    if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
-        raise GradscopeError(f"--{flag} must be a number above 0, not {value!r}.")

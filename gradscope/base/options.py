@@ -4,11 +4,28 @@ import ast
 import builtins
 import inspect
 import itertools
+import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypedDict, Union
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Literal,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    Union,
+    cast,
+    get_args,
+)
+
+from gradscope.base.errors import GradscopeError, nearest
+from gradscope.base.messages import Message, Option
 
 if TYPE_CHECKING:
     import keras
@@ -27,6 +44,46 @@ Ranking = Literal["norm", "self-influence", "loss"]
 Rows: TypeAlias = str | int | Sequence[int] | Sequence[str]
 
 
+Patterns: TypeAlias = str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Flag:
+    """What an option's type does not say: its bounds, and how the command line takes it."""
+
+    metavar: str | None = None
+    least: float | None = None  # as an int, it admits whole numbers alone
+    above: float | None = None
+    repeats: bool = False
+    required: bool = False
+    read: Callable[[str], object] | None = (
+        None  # from the command line's text; may raise ValueError
+    )
+    off: str | None = None  # the help of --no-NAME, for what is on by default
+    section: str = "Options"
+
+    def check(self, name: str, value: object) -> None:
+        whole = isinstance(self.least, int)
+        number = float(value) if isinstance(value, Integral if whole else Real) else math.nan
+        if value is None or (self.least is None and self.above is None):
+            return
+        if self.above is not None and not self.above < number < math.inf:
+            wanted = f"number above {self.above}"
+        elif self.least is not None and not self.least <= number < math.inf:
+            wanted = f"{'whole number' if whole else 'number'} from {self.least:g} up"
+        else:
+            return
+        raise GradscopeError(Message("{} must be a {}, not {!r}.", Option(name), wanted, value))
+
+
+Count = Flag("K", least=1)
+Weights: TypeAlias = Annotated[Patterns, Flag("PATTERN", repeats=True)]
+_model, _data, _slice, _objective, _output, _scale = (
+    partial(Flag, section=title)
+    for title in ("Model", "Data", "Slice", "Objective", "Output", "Scale")
+)
+
+
 class Progress(Protocol):
     def note(self, text: str) -> None: ...
 
@@ -36,68 +93,68 @@ class Progress(Protocol):
 
 
 class OptionsButOutput(TypedDict, total=False):
-    code: str | None
+    code: Annotated[str | None, _model("FILE.py[:Name]")]
     """FILE.py with the model's custom classes. FILE.py:Name, a class or factory, takes weights."""
-    trust: bool
+    trust: Annotated[bool, _model()]
     """Allow code stored inside the model file to run."""
-    include_frozen: bool
+    include_frozen: Annotated[bool, _model()]
     """Also differentiate weights that are frozen."""
-    x: Keys | None
+    x: Annotated[Keys | None, _data("KEY", repeats=True)]
     """The array or column of the inputs. For several inputs, INPUT=KEY for each."""
-    y: Keys | None
+    y: Annotated[Keys | None, _data("KEY", repeats=True)]
     """The array, column or file of the labels. For several outputs, OUTPUT=KEY for each."""
-    sample_weight: str | None
+    sample_weight: Annotated[str | None, _data("KEY")]
     """The array or column of sample weights."""
-    class_weight: ClassWeight | None
+    class_weight: Annotated[ClassWeight | None, _data("CLASS=W,...|balanced")]
     """Weights for the classes, as in fit: 0=0.5,2=7, or balanced. Other classes weigh 1."""
-    id: str | None
+    id: Annotated[str | None, _data("KEY")]
     """The column or array that names the rows. It is never a feature."""
-    classes: Keys | None
+    classes: Annotated[Keys | None, _data("A,B,...|FILE")]
     """The class names in the model's order: a,b,c or a file of lines. Default: labels, sorted."""
-    vocabulary: Keys | None
+    vocabulary: Annotated[Keys | None, _data("FILE")]
     """The word for each token id: a file of lines. Default: the model's own."""
-    split: str | None
+    split: Annotated[str | None, _data("NAME")]
     """The part of the data, such as train or test."""
-    scale: float | str | None
+    scale: Annotated[float | str | None, _data("FACTOR")]
     """Multiply the inputs by this, such as 1/255."""
-    encoding: str | None
+    encoding: Annotated[str | None, _data("NAME")]
     """The encoding of text files, such as shift_jis. Default: a UTF, or else Windows-1252."""
-    header: bool | None
+    header: Annotated[bool | None, _data()]
     """Whether a text table's first row names its columns. Default: as the file shows."""
-    slice: str | builtins.slice | None
+    slice: Annotated[str | builtins.slice | None, _slice("START:STOP[:STEP]")]
     """Use these rows of the data, such as 0:256."""
-    rows: Rows | None
+    rows: Annotated[Rows | None, _slice("R,R,...|wrong")]
     """Use these rows, by number or name, such as 59,37 or name:7; or wrong: misclassified ones."""
-    sample: int | None
+    sample: Annotated[int | None, _slice("N", least=1)]
     """Use this many rows, drawn at random."""
-    seed: int
+    seed: Annotated[int, _slice("S", least=0)]
     """The seed of everything random: samples, dropout, noise, projections."""
-    batch_size: int | None
+    batch_size: Annotated[int | None, _slice("B", least=1)]
     """Rows at a time. No result depends on it. Default: sized to memory."""
-    of: str
+    of: Annotated[str, _objective("OBJECTIVE")]
     """What to differentiate: loss, step, class:predicted|true|K|NAME, output or layer:NAME."""
-    loss: object
+    loss: Annotated[object, _objective("LOSS")]
     """A Keras loss in place of the compiled one, such as mse or 'Huber(delta=0.05)'."""
-    from_logits: bool | None
+    from_logits: Annotated[bool | None, _objective()]
     """Whether the model's outputs are logits. Default: as compiled."""
-    training: bool
+    training: Annotated[bool, _objective()]
     """Turn dropout on, with a fresh mask for each row."""
-    force: bool
+    force: Annotated[bool, _output()]
     """Replace the output even if it is not this command's result. Never a model or an input."""
-    samples: bool
+    samples: Annotated[bool, _output(off="Keep rows of the data out of the result.")]
     """Keep a few rows of the data in the result, to show beside the answers. Default: yes."""
-    resume: bool
+    resume: Annotated[bool, _output()]
     """Carry on from where the same run was interrupted."""
-    workers: int | None
+    workers: Annotated[int | None, _scale("N", least=1)]
     """Use this many local Ray workers."""
-    ray: str | None
+    ray: Annotated[str | None, _scale("ADDRESS")]
     """Use the Ray cluster at this address."""
     progress: Progress | bool | None
     """True for a progress bar, or an object that is told of notes, the start and each batch."""
 
 
 class Options(OptionsButOutput, total=False):
-    output: File | None
+    output: Annotated[File | None, _output("FILE")]
     """The result file. An earlier result of the same command is replaced."""
 
 
@@ -106,7 +163,7 @@ class _Arguments(TypedDict):
     """The path of a saved model, or a live one."""
     data: object
     """The path of a file or an image folder; arrays as (x, y); a dict, DataFrame or dataset."""
-    weights: str | Sequence[str] | None
+    weights: Weights
     """Weights by name (dense1.kernel), by layer, by a glob, or 'last'. Default: all."""
 
 
@@ -122,11 +179,24 @@ def _meanings(kind: type) -> dict[str, str]:
 
 MEANINGS = _meanings(_Arguments) | _meanings(OptionsButOutput) | _meanings(Options)
 DEFAULTS: dict[str, object] = {
-    **{name: False if kind is bool else None for name, kind in Options.__annotations__.items()},
+    **{n: False if get_args(k)[0] is bool else None for n, k in Options.__annotations__.items()},
     "seed": 0,
     "of": "loss",
     "samples": True,
 }
+
+
+def parse(given: Mapping[str, object]) -> Options:
+    """Every option, checked, with its default where none is given."""
+    for name, value in given.items():
+        if name not in DEFAULTS:
+            raise GradscopeError(
+                f"there is no option '{name}'.\nNearest names: {nearest(name, DEFAULTS)}."
+            )
+        for flag in getattr(Options.__annotations__[name], "__metadata__", ()):
+            flag.check(name, value)
+    return cast(Options, DEFAULTS | {n: value for n, value in given.items() if value is not None})
+
 
 # These take a file. The others take the name of an array, which may be a .npy file.
 _FILES = ("code", "classes", "vocabulary", "baseline", "query", "checkpoints")

@@ -1,7 +1,6 @@
 """What a Python caller sees of a public function: every option, and errors that name keywords."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -13,50 +12,13 @@ from gradscope.base.errors import GradscopeError
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
-_CHOICES = (
-    options.Reduction,
-    options.Store,
-    options.Attribution,
-    options.Ranking,
-    options.Matrix,
-    options.Influence,
-)
-_WORDS = "|".join(
-    ["loss", "step", "output", "last", "wrong", *(word for c in _CHOICES for word in get_args(c))]
-)
-# A flag's value is a choice, or has a quotation mark, digit, capital, colon or underscore early on.
-_VALUE = rf"""'[^'\n]*'|(?:{_WORDS})\b|(?:[A-Z\d]|[a-z]+[:_])(?:[^\s,;)]|,\S)*(?<!\.)"""
-# Commands, and the user's own text in quotes, are left as they are.
-_KEPT = r"""`[^`\n]*`|(?<!\w)'[^'\n]*'|(?:ray start|gradscope show) .*"""
-_FLAG = re.compile(rf"{_KEPT}|(?<![^\s(])(?:--([a-z][a-z-]*)|-(o)\b)(?: ({_VALUE}))?")
-_SWITCHES = {"gradcam", "keep_gradients", "from_logits", "stats", "pre_activation", "activations"}
-
-
-def as_keywords(message: str) -> str:
-    """A message that names flags, for Python: `--of class:true` becomes `of='class:true'`."""
-
-    def keyword(match: re.Match[str]) -> str:
-        name, value = "output" if match[2] else (match[1] or "").replace("-", "_"), match[3] or ""
-        if not name:
-            return match[0]
-        if name.startswith("no_"):
-            return f"{name.removeprefix('no_')}=False {value}".rstrip()
-        if name in _SWITCHES or options.DEFAULTS.get(name) is False:
-            return f"{name}=True {value}".rstrip()
-        plain = re.fullmatch(r"'.*'|[\d./]*|[A-Z]", value)
-        return f"{name}={value if plain else repr(value)}"
-
-    return _FLAG.sub(keyword, message)
-
 
 @contextmanager
 def keyword_errors() -> Iterator[None]:
     try:
         yield
     except GradscopeError as error:
-        if error.with_flags is None:
-            error.with_flags = str(error)
-            error.args = (as_keywords(error.with_flags),)
+        error.for_python = True
         raise
 
 

@@ -2,31 +2,24 @@
 
 import click
 
-from gradscope.cli.aggregate import aggregate
-from gradscope.cli.compare import compare
-from gradscope.cli.curvature import curvature
-from gradscope.cli.doctor import doctor
-from gradscope.cli.influence import influence
-from gradscope.cli.inputs import input_gradients
-from gradscope.cli.intermediate import intermediate
-from gradscope.cli.per_example import per_example
+from gradscope.api import declaring
+from gradscope.cli.building import built
 from gradscope.cli.program import CommandGroup
-from gradscope.cli.rank import rank
 from gradscope.cli.report import report
-from gradscope.cli.shapes import shapes
 from gradscope.cli.show import show
-from gradscope.cli.track import track
 from gradscope.version import __version__
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Gradients": [aggregate, per_example, intermediate, input_gradients],
-    "Analyses": [shapes, doctor, track, curvature, compare, rank, influence],
+    "Gradients": [],
+    "Analyses": [],
     "Results": [show, report],
 }
+for _declared in sorted(declaring.COMMANDS, key=lambda command: command.listed):
+    SECTIONS[_declared.listed[0]].append(built(_declared))
 COMMANDS = [command for section in SECTIONS.values() for command in section]
 
 
-class Sectioned(CommandGroup):
+class Listing(CommandGroup):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
         for title, commands in SECTIONS.items():
@@ -38,7 +31,7 @@ class Sectioned(CommandGroup):
 
 @click.group(
     "gradscope",
-    cls=Sectioned,
+    cls=Listing,
     commands=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done; 1 doctor found an error; 2 the call, the files or the disk are at "

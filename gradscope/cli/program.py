@@ -75,7 +75,7 @@ def printing() -> Iterator[None]:
 
 def _explain(error: BaseException) -> str:
     if isinstance(error, GradscopeError):
-        return error.with_flags or str(error)
+        return error.message
     if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
         return "out of memory.\nTry a smaller --batch-size, or fewer weights or layers."
     lines = [line.strip()[:200] for line in str(error).splitlines() if line.strip()]

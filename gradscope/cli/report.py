@@ -1,21 +1,18 @@
+from pathlib import Path
+
 import click
 
 import gradscope
+from gradscope.api.declaring import parameters_of
+from gradscope.cli.building import option_for
 from gradscope.cli.program import printing
 
 
-@click.command()
+@click.command(params=[option_for(parameter) for parameter in parameters_of(gradscope.report)])
 @click.argument("results", metavar="RESULT...", nargs=-1, required=True)
-@click.option(
-    "-o",
-    "--output",
-    metavar="FILE",
-    default="report.html",
-    help="The page. An earlier report there is replaced. Default: report.html.",
-)
-@click.option("--force", is_flag=True, help="Replace FILE even if it is not a gradscope report.")
-@click.option("--no-samples", is_flag=True, help="Keep rows of the data out of the page.")
-def report(results: tuple[str, ...], output: str, force: bool, no_samples: bool) -> None:
+def report(
+    results: tuple[str, ...], output: Path | None, force: bool | None, samples: bool | None
+) -> None:
     """Make one self-contained HTML page from result files.
 
     \b
@@ -26,10 +23,12 @@ def report(results: tuple[str, ...], output: str, force: bool, no_samples: bool)
     from gradscope.base.errors import size_text
     from gradscope.base.text import safe
 
-    path = gradscope.report(results, output, force=force, samples=not no_samples)
+    path = gradscope.report(
+        results, output or "report.html", force=bool(force), samples=samples is None
+    )
     with printing():
         click.echo(safe(f"Report: {path} ({size_text(path.stat().st_size)})"))
-        if not no_samples and any(map(_holds_samples, results)):
+        if samples is None and any(map(_holds_samples, results)):
             click.echo("It holds some rows of the data. To leave them out, use --no-samples.")
 
 

@@ -4,27 +4,23 @@ import os
 import sys
 from collections.abc import Collection
 from contextlib import nullcontext, redirect_stdout
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import gradscope
+from gradscope.api.declaring import Command
 from gradscope.base.options import named_files
 from gradscope.cli.program import printing
 
 if TYPE_CHECKING:
-    from gradscope.store import Result
+    from gradscope.store import Stored
 
 
-def run(
-    function: str, options: dict[str, Any], *, needs_data: bool = True, writes: bool = True
-) -> "Result":
-    """Call `gradscope.<function>` with the options given, and print its result.
-
-    An option left out is not passed, so defaults live in the library alone. With `writes` off,
-    there is a result file only if the user names one.
-    """
+def run(command: Command, /, **options: Any) -> None:
+    """Call the command's function with the options that were given, and print its result."""
     from gradscope.base.progress import Progress
     from gradscope.cli.discover import discover
     from gradscope.models.runtime import import_tensorflow
@@ -43,39 +39,41 @@ def run(
         given.pop("model", None),
         given.pop("data", None),
         code=given.get("code"),
-        needs_data=needs_data,
+        needs_data=signature(command.function).parameters["data"].default is not None,
         taken=named_files(given),
         query=given.get("query"),
         note=progress.note if progress else lambda text: None,
     )
-    command = str(click.get_current_context().command.name)
-    if writes:
-        given.setdefault("output", Path(f"{Path(os.path.abspath(model)).stem}.{command}.h5"))
+    if command.writes:
+        given.setdefault("output", Path(f"{Path(os.path.abspath(model)).stem}.{command.name}.h5"))
     if output := given.get("output"):
         given["output"] = output = Path(os.path.expanduser(output))
         with writing(output):
             read = [model, *filter(None, [data]), *filter(os.path.isfile, named_files(given))]
-            check_target(output, read, given["force"], command)
+            check_target(output, read, given.get("force", False), command.name)
 
     try:
         # What the user's own code prints must not end up in the table or the JSON.
         with redirect_stdout(sys.stderr), progress or nullcontext():
             import_tensorflow(quiet=True)
-            result = getattr(gradscope, function)(model, data, progress=progress, **given)
+            function = getattr(gradscope, command.function.__name__)
+            result = function(model, data, progress=progress, **given)
     except BaseException as error:
         if output and can_resume(output) and not given.get("resume"):
             error.add_note("The rows so far are kept: add --resume to carry on from there.")
         raise
     with result:
         _print(result, as_json, quiet, progress.said if progress else ())
-    return result
+    if any(finding["severity"] == "error" for finding in result.records.get("findings", [])):
+        click.get_current_context().exit(1)
 
 
-def _print(result: "Result", as_json: bool, quiet: bool, said: Collection[str]) -> None:
+def _print(result: "Stored", as_json: bool, quiet: bool, said: Collection[str]) -> None:
     from gradscope.base.text import Terminal
     from gradscope.store.layout import HOLDS_SAMPLES
     from gradscope.store.result import holds_samples
     from gradscope.views.export import summary, to_json
+    from gradscope.views.findings import headline
     from gradscope.views.results import print_result, warnings
 
     with printing():
@@ -84,6 +82,9 @@ def _print(result: "Result", as_json: bool, quiet: bool, said: Collection[str]) 
         elif quiet and result.path:
             for warning in warnings(result):
                 Terminal(stderr=True).print(warning)
+            for finding in result.records.get("findings", []):
+                if finding["severity"] != "note":
+                    Terminal(stderr=True).print(headline(finding))
             if holds_samples(result):
                 click.echo(HOLDS_SAMPLES, err=True)
         else:

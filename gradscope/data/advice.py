@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gradscope.base.messages import Message
 from gradscope.base.spec import Input, Output
 from gradscope.data.arrays import is_float, is_text
 from gradscope.data.log import Place
@@ -20,9 +21,12 @@ def pixel_warning(spec: Input, values: np.ndarray) -> str | None:
     picture = values.ndim >= 4 or (whole and values[0].size >= 64 and high >= 250)
     if not picture:
         return None
-    return (
-        f"input '{spec.name}' looks like unscaled pixels ({low:g} to {high:g}), and the model "
-        "does not rescale it. If it was trained on values in 0-1, add --scale 1/255."
+    return Message(
+        "input '{}' looks like unscaled pixels ({:g} to {:g}), and the model does not rescale "
+        "it. If it was trained on values in 0-1, add {--scale 1/255}.",
+        spec.name,
+        low,
+        high,
     )
 
 
@@ -35,9 +39,10 @@ def logits_warning(output: Output) -> str | None:
             "or remove the activation."
         )
     if output.from_logits is False and output.unbounded:
-        return (
-            f"the loss has from_logits=False, but output '{output.name}' does not end in softmax "
-            "or sigmoid. If it holds logits, add --from-logits."
+        return Message(
+            "the loss has from_logits=False, but output '{}' does not end in softmax or "
+            "sigmoid. If it holds logits, add {--from-logits}.",
+            output.name,
         )
     return None
 

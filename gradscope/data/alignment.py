@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.data import keys
 from gradscope.data.arrays import Array, Field, as_text
 from gradscope.data.log import Log
@@ -53,5 +54,8 @@ def _order(field: Field, other: Field) -> list[int]:
     raise GradscopeError(
         f"{field.label}: the training data has other columns. It alone has "
         f"{listing(lacking) or 'none'}, and the query alone has {listing(more) or 'none'}.\n"
-        "Name the columns alike, each once, or give them in order with --query-x or --query-y."
+        + Message(
+            "Name the columns alike, each once, or give them in order with {--query-x=} or "
+            "{--query-y=}."
+        )
     )

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.spec import Batch, Input, Output, Signature
 from gradscope.data.advice import logits_warning, pixel_warning, warn_non_finite
 from gradscope.data.arrays import BLOCK_BYTES, Array, Field, is_text
@@ -41,7 +42,11 @@ def reading(name: str) -> Iterator[None]:
         raise GradscopeError(f"cannot read {name}: {error.strerror or error}.") from error
     except MemoryError as error:
         raise GradscopeError(
-            f"there is not enough memory to read {name}. Try a smaller --batch-size or --slice."
+            Message(
+                "there is not enough memory to read {}. Try a smaller {--batch-size=} or "
+                "{--slice=}.",
+                name,
+            )
         ) from error
 
 
@@ -156,9 +161,15 @@ class Data:
         self.log, self._scale, self._live = log, scale, live
         spec = signature.outputs[chosen] if signature.outputs else None
         if given and spec and spec.classes:
-            check_classes("--classes", given, spec.classes)
+            check_classes((Message("{--classes=}")), given, spec.classes)
             if len(given) < spec.classes:
-                log.warn(f"--classes names only the first {len(given)} of {spec.classes} classes.")
+                log.warn(
+                    Message(
+                        "{--classes=} names only the first {} of {} classes.",
+                        len(given),
+                        spec.classes,
+                    )
+                )
         self._x = input_adapters(x, signature.inputs, scale)
         self._y = _output_adapters(y, signature, adapt_labels)
         self._weights = _output_adapters(weights, signature, adapt_weights)
@@ -250,7 +261,7 @@ class Data:
             takes_scale(spec, adapter.field.array.dtype, len(inputs) == 1)
             for adapter, spec in zip(self._x, inputs, strict=True)
         ):
-            self.log.warn("--scale is not applied: the model's inputs are ids or text.")
+            self.log.warn(Message("{--scale=} is not applied: the model's inputs are ids or text."))
 
     def _check_outputs(self, outputs: Sequence[Output]) -> None:
         for present in filter(None, (*self._y, *self._weights)):

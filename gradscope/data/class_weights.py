@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.base.options import ClassWeight
 from gradscope.base.spec import Output
 from gradscope.data.arrays import Array, Field, as_text
@@ -37,15 +38,21 @@ def class_weighted(
     labelled = [(n, field) for n, field in enumerate(labels) if field]
     if len(labelled) != 1:
         raise GradscopeError(
-            f"--class-weight needs labels for one output, as in fit, and {len(labelled)} have them."
-            "\nGive --sample-weight in its place."
+            Message(
+                "{--class-weight=} needs labels for one output, as in fit, and {} have them.\n"
+                "Give {--sample-weight=} in its place.",
+                len(labelled),
+            )
         )
     [(position, field)], found = labelled, list(weights)
     spec, given = outputs[position], found[position]
     if spec.loss == "sparse" and math.prod(field.array.shape[1:]) > 1:
         raise GradscopeError(
-            f"--class-weight needs one class a row, and {field.label} has several.\n"
-            "Give a weight for each step with --sample-weight."
+            Message(
+                "{--class-weight=} needs one class a row, and {} has several.\n"
+                "Give a weight for each step with {--sample-weight=}.",
+                field.label,
+            )
         )
     table = _balanced(field.array) if wanted == "balanced" else _given(wanted, field, spec)
     names = field.classes or ()
@@ -87,11 +94,16 @@ def _given(wanted: ClassWeight, labels: Field, spec: Output) -> dict[int, float]
             name, weight = "", math.nan
         if not (name and 0 <= weight < math.inf):
             raise GradscopeError(
-                f"--class-weight cannot be {wanted!r}.\n"
-                "Give 'balanced', or classes with weights from 0 up, as in '0=0.5,2=7'."
+                Message(
+                    "{--class-weight=} cannot be {!r}.\n"
+                    "Give 'balanced', or classes with weights from 0 up, as in '0=0.5,2=7'.",
+                    wanted,
+                )
             )
         if name not in names and not (name.isdecimal() and int(name) < count):
             known = f" The classes are {listing(names)}." if names else ""
-            raise GradscopeError(f"--class-weight names {name!r}, which is no class.{known}")
+            raise GradscopeError(
+                Message("{--class-weight=} names {!r}, which is no class.{}", name, known)
+            )
         table[names.index(name) if name in names and isinstance(key, str) else int(name)] = weight
     return table

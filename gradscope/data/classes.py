@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.base.spec import Output
 from gradscope.data import limits
 from gradscope.data.arrays import Array, Field, as_text, is_text
@@ -23,8 +24,12 @@ def _numbered(field: Field) -> Field:
         seen.update(values.ravel().tolist())
         if len(seen) > limits.CLASSES:
             raise GradscopeError(
-                f"{field.label} holds over {limits.CLASSES:,} different texts, the limit for "
-                "class names. Choose the labels with --y."
+                Message(
+                    "{} holds over {:,} different texts, the limit for class names. Choose the "
+                    "labels with {--y=}.",
+                    field.label,
+                    limits.CLASSES,
+                )
             )
     names = tuple(sorted({as_text(name) for name in seen} - {""}))
     return replace(field, array=Coded(field.array, names, field.label), classes=names)
@@ -40,7 +45,7 @@ def _refuse_gaps(label: str, names: tuple[str, ...]) -> None:
     if gaps:
         raise Doubt(
             f"{min(gaps)!r} in {label} may be a class, or may mark a missing label.\n"
-            "Fill or drop those rows, or list it among the classes with --classes."
+            + Message("Fill or drop those rows, or list it among the classes with {--classes=}.")
         )
 
 
@@ -78,7 +83,7 @@ def _in_order(field: Field, names: tuple[str, ...]) -> Field:
         if name not in names and not (name.isdecimal() and int(name) < len(names)):
             raise GradscopeError(
                 f"the class {name!r} of {field.label} is not among {listing(names)}.\n"
-                "Spell the classes alike, or list them all with --classes."
+                + Message("Spell the classes alike, or list them all with {--classes=}.")
             )
         numbers.append(names.index(name) if name in names else int(name))
     return replace(field, array=Renumbered(field.array, numbers), classes=names, ordered=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.base.spec import Input, Output
 from gradscope.data import keys, roles
 from gradscope.data.arrays import Field, Group
@@ -30,7 +31,9 @@ class Columns(Contents, Grid):
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         options, labelled = self.options, [spec for spec in outputs if spec.loss]
         if options.split:
-            raise GradscopeError(f"{self.name} is one table, with no splits. Use --slice instead.")
+            raise GradscopeError(
+                Message("{} is one table, with no splits. Use {--slice=} instead.", self.name)
+            )
         y_files = [item for item in options.y if self._is_file(item)]
         weight = options.sample_weight
         weight_file = weight is not None and self._is_file(weight)
@@ -69,7 +72,9 @@ class Columns(Contents, Grid):
             return selection
         if weights:
             log.note(f"sample weights: {self.label(weights)}")
-        labels = self.assign(y_files, outputs, "--y", self.field) or self._labels(y, labelled, rows)
+        labels = self.assign(y_files, outputs, (Message("{--y=}")), self.field) or self._labels(
+            y, labelled, rows
+        )
         return replace(
             selection,
             y=labels,
@@ -91,7 +96,7 @@ class Columns(Contents, Grid):
         if row is not None:
             raise Doubt(
                 f"{self.row_label(row)} holds the sums of other rows, so it may not be data.\n"
-                "Remove such rows, or say which rows are data with --slice START:STOP."
+                + Message("Remove such rows, or say which rows are data with {--slice START:STOP}.")
             )
         if summary is None:
             return length
@@ -102,8 +107,15 @@ class Columns(Contents, Grid):
             return summary.start
         if stop is None or stop > length:
             raise Doubt(
-                f"row {summary.start} of {self.name} {summary.sign}, so it may not be data.\n"
-                f"Leave it out with --slice 0:{summary.start}, or keep it with --slice 0:{length}."
+                Message(
+                    "row {} of {} {}, so it may not be data.\n"
+                    "Leave it out with {--slice 0:{}}, or keep it with {--slice 0:{}}.",
+                    summary.start,
+                    self.name,
+                    summary.sign,
+                    summary.start,
+                    length,
+                )
             )
         return length
 
@@ -203,7 +215,9 @@ class Columns(Contents, Grid):
         if len(choice) > 1:
             raise GradscopeError(
                 f"cannot tell which columns of {self.name} feed the inputs {listing(choice)}.\n"
-                + self._offer("--x").replace("--x COLUMN", "--x INPUT=COLUMN,COLUMN")
+                + self._offer(Message("{--x=}")).replace(
+                    (Message("{--x COLUMN}")), (Message("{--x INPUT=COLUMN,COLUMN}"))
+                )
             )
         kind = "text" if spec.dtype == "string" else "number"
         columns = self._without_surplus(self._holding(kind, taken), size)
@@ -213,13 +227,13 @@ class Columns(Contents, Grid):
             raise GradscopeError(
                 f"the model's input '{spec.name}' takes {size or 'some'} value(s) a row, but "
                 f"{self.name} has {self.width(columns)} column(s) of {kind}s{unused}.\n"
-                + self._offer("--y COLUMN for the labels, or --x")
+                + self._offer(Message("{--y COLUMN} for the labels, or {--x=}"))
             )
         new = [n for n in columns if self.names[n] not in self.options.known_inputs]
         if kind == "number" and not spec.vocabulary and (ids := roles.stand_ins(self, new, left)):
             raise Doubt(
                 f"{self.label(ids)} looks like a row id, and would be an input{unused}.\n"
-                "Name the inputs with --x, or the id with --id."
+                + Message("Name the inputs with {--x=}, or the id with {--id=}.")
             )
         if left:
             log.note(f"{self.label(left)}: left out, as an index, an id or no {kind}")
@@ -252,7 +266,7 @@ class Columns(Contents, Grid):
             field = input_field(self, columns, rows, spec or Input(name), log)
             plain = not (self.options.x or any(self.kinds[n] == "list" for n in columns))
             guessed = tuple(self.names[column] for column in columns) if plain else ()
-            fields[name] = replace(field, hint=self._offer("--x"), guessed=guessed)
+            fields[name] = replace(field, hint=self._offer(Message("{--x=}")), guessed=guessed)
         return fields[""] if list(x) == [""] else fields
 
     def _labels(self, y: Choice, outputs: Sequence[Output], rows: int) -> Group | None:

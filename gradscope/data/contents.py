@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.base.spec import Input, Output
 from gradscope.data import keys
 from gradscope.data.arrays import Array, Field, Group
@@ -38,7 +39,7 @@ class Contents:
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         """Choose arrays for the inputs and, where outputs are given, labels and weights."""
         split = self.options.split
-        x_keys = self.assign(self.options.x, inputs, "--x", lambda key: key)
+        x_keys = self.assign(self.options.x, inputs, (Message("{--x=}")), lambda key: key)
         if x_keys is None:
             x_keys, split = self._find_inputs(inputs, log)
         used = list(x_keys.values()) if isinstance(x_keys, dict) else x_keys
@@ -51,7 +52,9 @@ class Contents:
         if not any(spec.loss for spec in outputs):
             return Selection(x, names=names, groups=groups)
         free = [key for key in self.arrays if key not in used]
-        y: Group | None = self.assign(self.options.y, outputs, "--y", self.label_array)
+        y: Group | None = self.assign(
+            self.options.y, outputs, (Message("{--y=}")), self.label_array
+        )
         weights = self.given_weights() or self._find_weights(free, outputs, split, log)
         if y is None:
             y = self._find_labels(free, outputs, split, len(used), log)
@@ -121,7 +124,9 @@ class Contents:
                 for other, array in self.arrays.items()
                 if array is not field.array and not keys.has_role(other, NOT_INPUTS)
             ]
-            hint = f"Other arrays in {self.name}: {self._list(others)}. Choose one with --x."
+            hint = Message(
+                "Other arrays in {}: {}. Choose one with {--x=}.", self.name, self._list(others)
+            )
             return replace(field, hint=hint) if others else field
 
         if isinstance(chosen, dict):
@@ -156,13 +161,15 @@ class Contents:
             names = f" ({listing(spec.name for spec in inputs)})" if inputs else ""
             raise GradscopeError(
                 f"cannot tell which arrays in {where}{self.name} are the model's inputs{names}.\n"
-                + self._offer("--x KEY" if len(specs) == 1 else "--x INPUT=KEY")
+                + self._offer(
+                    (Message("{--x KEY}")) if len(specs) == 1 else (Message("{--x INPUT=KEY}"))
+                )
             )
         split, chosen = next(iter(found.items()))
         rivals = [key for key in self.arrays if not keys.has_role(key, NOT_INPUTS)]
         if set(rivals) - set(chosen) or chosen not in (["x"], [spec.name for spec in specs]):
             others = [other for other in found if other not in ("", split)]
-            more = f" (--split {listing(others)} for another)" if others else ""
+            more = (Message(" ({--split {}} for another)", listing(others))) if others else ""
             log.note(f"inputs: {listing(map(repr, chosen))} in {self.name}{more}")
         return chosen, split
 
@@ -182,7 +189,7 @@ class Contents:
                 [k for k in self.arrays if k != self.options.id], names, split
             ):
                 if len(chosen := self._fitting(found, specs[0])) != 1:
-                    raise self._unclear(found, "the input", "--x")
+                    raise self._unclear(found, "the input", (Message("{--x=}")))
                 return chosen
         return None
 
@@ -209,7 +216,7 @@ class Contents:
         names = [spec.name for spec in outputs if spec.loss]
         if len(names) == 1:
             tiers = (names, ["y"], [f"y/{names[0]}"], keys.LABELS, [f"arr_{inputs}"])
-            key = self._one(free, tiers, split, "the labels", "--y")
+            key = self._one(free, tiers, split, "the labels", (Message("{--y=}")))
             found = [key] if key else None
         else:
             hits = (_several(free, names, "y", variant, inputs) for variant in _variants(split))
@@ -228,7 +235,9 @@ class Contents:
         found = {}
         for name in (spec.name for spec in outputs if spec.loss):
             own = [form for word in keys.WEIGHTS for form in (word + name, name + word)]
-            key = self._one(free, (own, keys.WEIGHTS), split, "the weights", "--sample-weight")
+            key = self._one(
+                free, (own, keys.WEIGHTS), split, "the weights", (Message("{--sample-weight=}"))
+            )
             if key:
                 found[name] = self.field(key)
                 log.note(f"sample weights: {found[name].label}")

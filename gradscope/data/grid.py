@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.data.arrays import Array, Field, as_text
 from gradscope.data.cells import number
 from gradscope.data.textfile import not_unicode
@@ -93,7 +94,7 @@ class Grid(ABC):
                     raise GradscopeError(
                         f"{self.row_label(rows[row])} holds {str(cell)[:40]!r} in column "
                         f"{self.names[columns[column]]!r}, which {error}.\n"
-                        "Fix the cell, or choose other columns with --x and --y."
+                        + Message("Fix the cell, or choose other columns with {--x=} and {--y=}.")
                     ) from error
         return values
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.spec import Input
 from gradscope.data.arrays import is_float, is_text
 from gradscope.data.log import Place
@@ -119,9 +120,13 @@ def adapt_input(
 def _scaled(values: np.ndarray, scale: float, dtype: np.dtype, place: Place) -> np.ndarray:
     if not is_float(dtype):
         raise GradscopeError(
-            f"--scale would make fractions of {place.label}, but the model takes it as "
-            f"{dtype.name}. Leave --scale out."
+            Message(
+                "{--scale=} would make fractions of {}, but the model takes it as {}. Leave "
+                "{--scale=} out.",
+                place.label,
+                dtype.name,
+            )
         )
-    place.log.note(f"{place.label}: multiplied by {scale:.6g} (--scale)")
+    place.log.note(Message("{}: multiplied by {:.6g} ({--scale=})", place.label, scale))
     with np.errstate(over="ignore", invalid="ignore"):
         return np.multiply(values, scale, dtype=np.float64).astype(dtype, copy=False)

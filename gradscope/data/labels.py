@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.spec import Output, Signature
 from gradscope.data.advice import too_long_for_ctc
 from gradscope.data.arrays import Field, is_text
@@ -96,11 +97,15 @@ def _mismatch(shape: tuple[int, ...], wanted: Shape, spec: Output, place: Place)
         f"but {place.label} has {shape}."
     )
     if spec.loss == "sparse" and matches(shape, spec.shape):
-        return f"{message}\nIf they are one-hot, use --loss categorical_crossentropy."
+        return f"{message}\n" + Message(
+            "If they are one-hot, use {--loss categorical_crossentropy}."
+        )
     if fitted(shape, spec.shape[:-1]) is None:
         return message
     if spec.loss == "categorical":
-        return f"{message}\nIf they are class numbers, use --loss sparse_categorical_crossentropy."
+        return f"{message}\n" + Message(
+            "If they are class numbers, use {--loss sparse_categorical_crossentropy}."
+        )
     return f"{message}\nOne label would be broadcast over the whole output: give one for each unit."
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.base.spec import Input, Output, Signature
 from gradscope.data import limits
 from gradscope.data.arrays import Field, Group
@@ -56,8 +57,11 @@ def match_inputs(group: Group, inputs: Sequence[Input]) -> list[Field]:
     if len(fields) != len(inputs):
         raise GradscopeError(
             f"the model has {len(inputs)} input(s) ({listing(names)}), but {len(fields)} array(s) "
-            "are given for them.\nGive one for each: --x INPUT=KEY, or in Python "
-            "a tuple (x, y) whose x is an array, a list or a dict."
+            "are given for them.\n"
+            + Message(
+                "Give one for each: {--x INPUT=KEY}, or in Python a tuple (x, y) whose x is an "
+                "array, a list or a dict."
+            )
         )
     return fields
 
@@ -86,7 +90,7 @@ def match_outputs(
         raise GradscopeError(
             f"the model has a loss on {len(labelled)} output(s) ({listing(labelled)}), but "
             f"{len(fields)} array(s) of {role} are given.\n"
-            "Give one for each: --y OUTPUT=KEY, or in Python a list or a dict."
+            + Message("Give one for each: {--y OUTPUT=KEY}, or in Python a list or a dict.")
         )
     return [by_name.get(spec.name) if spec.loss else None for spec in outputs]
 
@@ -102,7 +106,7 @@ def match(selection: Selection, signature: Signature) -> tuple[list[Any], list[A
         which = f" for {listing(lacking)}" if len(outputs) > 1 else ""
         raise GradscopeError(
             f"labels are needed{which}, but {selection.no_labels}\n"
-            "--of class:predicted and --of output need no labels."
+            + Message("{--of class:predicted} and {--of output} need no labels.")
         )
     return x, y, match_outputs(selection.weights, outputs, "sample weights", shared=True)
 

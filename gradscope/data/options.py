@@ -5,9 +5,8 @@ import math
 import operator
 from dataclasses import dataclass
 
-import numpy as np
-
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.options import ClassWeight, Keys, Rows
 
 
@@ -50,7 +49,10 @@ def parse_scale(scale: float | str | None) -> float | None:
         factor = math.nan
     if not math.isfinite(factor) or factor == 0:
         raise GradscopeError(
-            f"--scale {scale!r} is not a factor. Give a number other than 0, or a fraction: 1/255."
+            Message(
+                "{--scale {!r}} is not a factor. Give a number other than 0, or a fraction: 1/255.",
+                scale,
+            )
         )
     return factor
 
@@ -69,12 +71,17 @@ def parse_slice(given: str | slice | None) -> slice:
         bounds = []
     if len(bounds) not in (2, 3):
         raise GradscopeError(
-            f"--slice {given!r} is not START:STOP or START:STOP:STEP.\n"
-            "For the first 100 rows write 0:100, and for row 7 alone 7:8."
+            Message(
+                "{--slice {!r}} is not START:STOP or START:STOP:STEP.\n"
+                "For the first 100 rows write 0:100, and for row 7 alone 7:8.",
+                given,
+            )
         )
     chosen = slice(*bounds)
     if chosen.step is not None and chosen.step < 1:
-        raise GradscopeError(f"the step of --slice must be 1 or more, not {chosen.step}.")
+        raise GradscopeError(
+            Message("the step of {--slice=} must be 1 or more, not {}.", chosen.step)
+        )
     return chosen
 
 
@@ -89,6 +96,3 @@ def check_options(options: DataOptions) -> None:
     """Refuse a bad option before any file is read."""
     parse_scale(options.scale)
     parse_slice(options.slice)
-    for name, value, least in (("sample", options.sample, 1), ("seed", options.seed, 0)):
-        if value is not None and not (isinstance(value, int | np.integer) and value >= least):
-            raise GradscopeError(f"--{name} must be a whole number from {least} up, not {value!r}.")

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradscope.base.errors import Doubt, GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.options import Rows
 from gradscope.data import limits
 from gradscope.data.arrays import Array, as_text
@@ -54,19 +55,35 @@ def _listed(
         own = [] if kind == "row" else named[text]
         if own and number in among and own != [number]:
             raise Doubt(
-                f"{text} is the name of row {own[0]:,} of {name}, and the number of another.\n"
-                f"Write --rows name:{text} for the first, or --rows row:{text} for the other."
+                Message(
+                    "{} is the name of row {:,} of {}, and the number of another.\n"
+                    "Write {--rows name:{}} for the first, or {--rows row:{}} for the other.",
+                    text,
+                    own[0],
+                    name,
+                    text,
+                    text,
+                )
             )
         if not (found := [row for row in own or [number] if row in among]):
             span = f"the rows of {name} to choose from are {among[0]:,} to {among[-1]:,}"
             if names and kind != "row":
                 span += f", and row {own[0]:,} has that name" if own else ", and none has that name"
             way = (
-                f"Write a name of digits as --rows name:{text}." if names and kind == "row" else ""
+                (Message("Write a name of digits as {--rows name:{}}.", text))
+                if names and kind == "row"
+                else ""
             )
             raise GradscopeError(
-                f"--rows cannot hold {text!r}: {span}.\n"
-                + (way or "Give row numbers or names with commas between them, or --rows wrong.")
+                (Message("{--rows=} cannot hold {!r}: {}.\n", text, span))
+                + (
+                    way
+                    or (
+                        Message(
+                            "Give row numbers or names with commas between them, or {--rows wrong}."
+                        )
+                    )
+                )
             )
         (chosen if own else numbers).update(found)
     if numbers:
@@ -91,7 +108,12 @@ def choose_rows(
     rows = range(total)[wanted]
     if not rows:
         raise GradscopeError(
-            f"--slice {options.slice} chooses no rows: {name} has {total:,}, numbered from 0."
+            Message(
+                "{--slice {}} chooses no rows: {} has {:,}, numbered from 0.",
+                options.slice,
+                name,
+                total,
+            )
         )
     if wanted.stop is not None and wanted.stop > total:
         log.note(f"{name} has only {total:,} rows, so the slice ends there")
@@ -105,11 +127,17 @@ def choose_rows(
     if count > limits.ROWS:
         raise GradscopeError(
             f"{count:,} rows of {name} are chosen, and the limit is {limits.ROWS:,} a run.\n"
-            "Choose fewer with --slice or --sample."
+            + Message("Choose fewer with {--slice=} or {--sample=}.")
         )
     if count < len(rows):
         picks = np.random.default_rng(options.seed).choice(len(rows), count, replace=False)
         return rows.start + np.sort(picks).astype(np.int64) * rows.step
     if options.sample is not None and options.sample > count:
-        log.note(f"--sample {options.sample} asks for more than the {count:,} rows: using them all")
+        log.note(
+            Message(
+                "{--sample {}} asks for more than the {:,} rows: using them all",
+                options.sample,
+                count,
+            )
+        )
     return np.fromiter(rows, np.int64, count)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.spec import Input, Output, Signature
 from gradscope.data.alignment import Fields, aligned
 from gradscope.data.arrays import Array, Field, Names, is_text
@@ -101,7 +102,9 @@ class Source:
                 close=self.close,
             )
             if key := self._options.group:
-                data.groups = _row_names(selection.groups or contents.field(key), x[0], "--by")
+                data.groups = _row_names(
+                    selection.groups or contents.field(key), x[0], (Message("{--by=}"))
+                )
         if truth and truth.array.shape[0] >= total:
             data.labels[0], data.class_names = truth, data.class_names or truth.classes
             count = len(data.class_names or ())
@@ -125,7 +128,7 @@ class Source:
         return None
 
 
-def _row_names(names: Field, x: Field, flag: str = "--id") -> Array:
+def _row_names(names: Field, x: Field, flag: str = (Message("{--id=}"))) -> Array:
     count_rows([x, names])
     if math.prod(names.array.shape[1:]) > 1:
         raise GradscopeError(
@@ -149,9 +152,13 @@ def open_source(data: object, options: DataOptions) -> Source:
         else:
             contents = open_live(data, options, resources)
         if not isinstance(contents, Table) and options.header is not None:
-            contents.log.warn(f"--header has no effect on {contents.name}: it is no text table.")
+            contents.log.warn(
+                Message("{--header} has no effect on {}: it is no text table.", contents.name)
+            )
         lists = options.classes is not None or options.vocabulary is not None
         if options.encoding and not (contents.is_text or lists):
-            contents.log.warn(f"--encoding has no effect on {contents.name}: it is no text file.")
+            contents.log.warn(
+                Message("{--encoding=} has no effect on {}: it is no text file.", contents.name)
+            )
         on_failure.pop_all()
     return Source(contents)

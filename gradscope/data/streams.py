@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.base.errors import Doubt, GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.spec import Output
 from gradscope.data import limits
 from gradscope.data.arrays import Array, MemoryArray, is_text
@@ -176,9 +177,12 @@ class Stream(Contents):
         steady = len(alike) == len(first) or any(map(_shows_order, alike))
         if not steady or _shuffles_between_epochs(self.data):
             raise Doubt(
-                "the dataset may give other rows on each pass, so a row's number does not find the "
-                "same example again.\nPass it without shuffling. Or give a dict with an array of "
-                "names as --id, and choose rows by name."
+                Message(
+                    "the dataset may give other rows on each pass, so a row's number does not find "
+                    "the same example again.\n"
+                    "Pass it without shuffling. Or give a dict with an array of names as {--id=}, "
+                    "and choose rows by name."
+                )
             )
 
     def _pass(self, inputs: Inputs, needed: int | None) -> object:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from gradscope.base.errors import Doubt, GradscopeError
+from gradscope.base.messages import Message
 from gradscope.data import limits
 from gradscope.data.npyfile import damaged
 
@@ -84,7 +85,10 @@ class Text:
             self.file = io.TextIOWrapper(raw, self.encoding, "surrogateescape")
         except LookupError:
             raise GradscopeError(
-                f"--encoding {encoding!r} is no text encoding. Examples: utf-8, cp1251, shift_jis."
+                Message(
+                    "{--encoding {!r}} is no text encoding. Examples: utf-8, cp1251, shift_jis.",
+                    encoding,
+                )
             ) from None
         resources.enter_context(self.file)
 
@@ -108,12 +112,15 @@ class Text:
             return not_unicode(self.name, f"{where} is not Windows-1252 either")
         return GradscopeError(
             f"{where} is not valid {self.encoding}.\n"
-            "Name the file's encoding with --encoding, or save it as UTF-8."
+            + Message("Name the file's encoding with {--encoding=}, or save it as UTF-8.")
         )
 
 
 def not_unicode(name: str, why: str) -> Doubt:
     return Doubt(
-        f"{name} is not Unicode, and {why}.\nName its encoding, such as --encoding 'cp1252' "
-        "(Western), 'cp1251' (Cyrillic) or 'shift_jis', or save it as UTF-8."
+        f"{name} is not Unicode, and {why}.\n"
+        + Message(
+            "Name its encoding, such as {--encoding 'cp1252'} (Western), 'cp1251' (Cyrillic) or "
+            "'shift_jis', or save it as UTF-8."
+        )
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 
 _PACKAGE = str(Path(__file__).parents[1])
 # Keras's check of a layer's input, and a lookup or a label out of range.
@@ -21,7 +22,10 @@ class OutOfMemory(GradscopeError):
 
     def __init__(self) -> None:
         super().__init__(
-            "out of memory. Choose fewer --weights or layers, or with --reduction batch fewer rows."
+            Message(
+                "out of memory. Choose fewer {--weights=} or layers, or with {--reduction "
+                "batch} fewer rows."
+            )
         )
 
 
@@ -62,9 +66,9 @@ def _advice(error: Exception) -> str:
             "Python tests on tensors with TensorFlow operations."
         )
     if _MISMATCH.search(str(error)):
-        return (
-            "Check that this is the data the model was trained on. "
-            "Choose other arrays with --x, --y."
+        return Message(
+            "Check that this is the data the model was trained on. Choose other arrays with "
+            "{--x=}, {--y=}."
         )
     return _place(error) or "GRADSCOPE_DEBUG=1 shows where it was raised."
 

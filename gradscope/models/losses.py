@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.spec import CROSSENTROPY, LossKind
 from gradscope.models import dialect, ports
 from gradscope.models.loading.origin import Origin, Use, origin_of
@@ -133,7 +134,7 @@ def output_losses(
     except (ValueError, TypeError, KeyError) as error:
         raise GradscopeError(
             f"the loss does not fit the model's outputs: {str(error).strip()}\n"
-            "Give one loss for each output, or a single one for all with --loss."
+            + Message("Give one loss for each output, or a single one for all with {--loss=}.")
         ) from error
     bare = map(dialect.bare_activation, dialect.tree_of(model).flatten(outputs))
     losses = [
@@ -144,8 +145,11 @@ def output_losses(
         _check_saved(origin_of(model), losses, dialect.tree_of(model).flatten(outputs))
     if from_logits and not any(loss and loss.argument("from_logits") for loss in losses):
         raise GradscopeError(
-            "--from-logits applies to a cross-entropy loss, and this is "
-            f"{next(loss.name for loss in losses if loss)}. Leave it out, or give --loss."
+            Message(
+                "{--from-logits} applies to a cross-entropy loss, and this is {}. Leave it out, or "
+                "give {--loss=}.",
+                next(loss.name for loss in losses if loss),
+            )
         )
     return losses
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from gradscope.base.errors import GradscopeError, nearest
+from gradscope.base.messages import Message
 from gradscope.models.loading.libraries import is_keras2, private
 from gradscope.models.loading.problems import explained
 from gradscope.models.loading.user_code import Code
@@ -98,5 +99,8 @@ def _literal(text: str, node: ast.expr | None) -> object:
 def _not_plain(text: str) -> GradscopeError:
     return GradscopeError(
         f"the loss {text!r} is not a name with plain values for its arguments.\n"
-        "Write numbers, quoted text, lists, True, False or None, as in --loss 'Huber(delta=0.05)'"
+        + Message(
+            "Write numbers, quoted text, lists, True, False or None, as in {--loss "
+            "'Huber(delta=0.05)'}"
+        )
     )

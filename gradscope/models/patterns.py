@@ -1,14 +1,14 @@
 """Choosing weights and layers by pattern."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from gradscope.base.errors import GradscopeError, listing, nearest
+from gradscope.base.messages import Message
+from gradscope.base.options import Patterns
 from gradscope.models.naming import Names, Weight
 
-Patterns = str | Sequence[str] | None
-
-FROZEN = "frozen (trainable=False); use --include-frozen for its gradient"
+FROZEN = Message("frozen (trainable=False); use {--include-frozen} for its gradient")
 
 
 def choose_weights(
@@ -25,7 +25,12 @@ def choose_weights(
             left_out[weight.name] = "a statistic, never trained" if weight.is_state else FROZEN
     if not chosen:
         raise GradscopeError(
-            "none of the chosen weights is trainable.\nAdd --include-frozen for frozen ones."
+            (
+                Message(
+                    "none of the chosen weights is trainable.\n"
+                    "Add {--include-frozen} for frozen ones."
+                )
+            )
             if left_out
             else "the model has no weights.\nFor its input's gradient, use: gradscope input"
         )
@@ -48,7 +53,10 @@ def _matching_weights(names: Names, patterns: Patterns, include_frozen: bool) ->
         if layers and not found:
             raise GradscopeError(
                 f"{listing(layers)} has no weights.\n"
-                "For the gradient at a layer's output, use: gradscope intermediate --layer NAME"
+                + Message(
+                    "For the gradient at a layer's output, use: gradscope intermediate {--layer "
+                    "NAME}"
+                )
             )
         if not found:
             raise _no_match("weight or layer", pattern, [*names.weights, *names.layers])

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.data import Input, Output, Signature, Source, synthetic
 from gradscope.data.arrays import as_text
 from gradscope.data.preprocessed import Preprocessor
@@ -53,7 +54,9 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
             settings = replace(settings, labels=source.labels(now))
     if settings.of == "step":
         if not has_step:
-            raise GradscopeError("the model has no train_step of its own.\nLeave out --of step.")
+            raise GradscopeError(
+                Message("the model has no train_step of its own.\nLeave out {--of step}.")
+            )
         return _for_step(opened, example, settings)
     try:
         return Engine(model, example, settings)
@@ -61,7 +64,9 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
         if only_step and settings.of == "loss":
             return _for_step(opened, example, settings)
         if has_step and isinstance(error, ModelFailed):
-            error.args = (f"{error}\nFor the loss in its own train_step, use --of step.",)
+            error.args = (
+                (f"{error}\n" + Message("For the loss in its own train_step, use {--of step}.")),
+            )
         if isinstance(error, NoLoss):
             error.args = (f"{error}\n{_advice(error.output, _labels(source, error))}",)
         raise
@@ -71,7 +76,11 @@ def _for_class(
     model: keras.Model, example: Example, settings: Settings, names: tuple[str, ...]
 ) -> Engine:
     if (name := as_text(settings.of.partition(":")[2])) not in names:
-        known = f"The classes are {listing(names)}" if names else "Name the classes with --classes"
+        known = (
+            f"The classes are {listing(names)}"
+            if names
+            else (Message("Name the classes with {--classes=}"))
+        )
         raise GradscopeError(
             f"there is no class '{name}'.\n{known}. Or use class:predicted, class:true or a number."
         )
@@ -80,7 +89,7 @@ def _for_class(
     if (count := engine.signature.outputs[0].classes) not in (None, len(names)):
         raise GradscopeError(
             f"the model has {count} classes and {len(names)} are named, so the number of '{name}' "
-            "is unknown.\nList all with --classes."
+            "is unknown.\n" + Message("List all with {--classes=}.")
         )
     return engine
 
@@ -116,8 +125,13 @@ def _for_step(opened: Opened, example: Example, settings: Settings) -> Engine:
         lacking = isinstance(error.__cause__, AttributeError)
         if lacking and opened.files and losses.overrides(opened.model, "compile"):
             error.args = (
-                f"{error.seen}\nA file does not keep what the model's own compile() sets. Name a "
-                "function that returns it compiled: --code FILE.py:Name",
+                (
+                    f"{error.seen}\n"
+                    + Message(
+                        "A file does not keep what the model's own compile() sets. Name a function "
+                        "that returns it compiled: {--code FILE.py:Name}"
+                    )
+                ),
             )
         raise
 
@@ -147,7 +161,7 @@ def _advice(output: Output, labels: np.ndarray | None) -> str:
     whole = labels is not None and bool((labels == labels.round()).all())
     binary = labels is not None and bool(np.isin(labels, (0, 1)).all())
     per_class = labels is not None and labels.shape[1:] == output.shape and width != 1
-    logits = " --from-logits" if output.unbounded else ""
+    logits = (Message(" {--from-logits}")) if output.unbounded else ""
     evidence = "Its last layer" + ("" if labels is None else " and the labels")
     if output.activation == "sigmoid" or (width == 1 and binary):
         guess = f"binary_crossentropy{logits}"
@@ -155,7 +169,9 @@ def _advice(output: Output, labels: np.ndarray | None) -> str:
         guess = f"{'' if per_class else 'sparse_'}categorical_crossentropy{logits}"
     else:
         guess = "mean_squared_error"
-    return (
-        f"{evidence} would fit: --loss {guess}\n"
-        "Or use --of class:predicted or --of output, which need no loss."
+    return Message(
+        "{} would fit: {--loss {}}\n"
+        "Or use {--of class:predicted} or {--of output}, which need no loss.",
+        evidence,
+        guess,
     )

@@ -1,5 +1,6 @@
 """What a user should know about how the engine treats their model."""
 
+from gradscope.base.messages import Message
 from gradscope.engine.engine import Engine
 from gradscope.engine.trace.objectives import Loss
 from gradscope.models.dialect import is_a
@@ -27,12 +28,16 @@ def warnings(engine: Engine) -> list[str]:
     settings = engine.network.settings
     if settings.training and settings.of != "step" and not takes_training(engine.network.model):
         found.append(
-            "The model's call has no `training` argument, so fit runs it in inference mode, with "
-            "no dropout and no batch statistics. --training does the same."
+            Message(
+                "The model's call has no `training` argument, so fit runs it in inference mode, "
+                "with no dropout and no batch statistics. {--training} does the same."
+            )
         )
     if engine.structure.unseeded:
         found.append(
-            "The model draws inside a tf.function or a saved graph of its own, which --seed does "
-            "not reach, so results differ from run to run."
+            Message(
+                "The model draws inside a tf.function or a saved graph of its own, which {--seed=} "
+                "does not reach, so results differ from run to run."
+            )
         )
     return found + engine.objective.warnings

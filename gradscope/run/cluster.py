@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.options import Options
 from gradscope.run.connection import connected, import_ray
 from gradscope.run.job import Job, Steps
@@ -64,8 +65,10 @@ def cluster_steps(job: Job, arguments: dict[str, Any], start: int) -> Steps:
         except ray.exceptions.RayError as error:
             raise Stopped(
                 f"Ray lost a worker, and could not replace it ({type(error).__name__}).\n"
-                "If memory ran out, use fewer --workers or a smaller --batch-size. "
-                "GRADSCOPE_DEBUG=1 shows the workers' logs."
+                + Message(
+                    "If memory ran out, use fewer {--workers=} or a smaller {--batch-size=}. "
+                    "GRADSCOPE_DEBUG=1 shows the workers' logs."
+                )
             ) from error
         finally:
             for worker in workers:

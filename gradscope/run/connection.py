@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from gradscope.base import machine
 from gradscope.base.errors import GradscopeError, missing_extra
+from gradscope.base.messages import Message
 from gradscope.models.runtime import without_stderr
 from gradscope.store.target import Stopped
 
@@ -31,7 +32,9 @@ def import_ray(address: str | None) -> Any:
     try:
         import ray
     except ImportError as error:
-        raise missing_extra("--ray" if address else "--workers", "ray", "ray") from error
+        raise missing_extra(
+            (Message("{--ray=}")) if address else (Message("{--workers=}")), "ray", "ray"
+        ) from error
     if address and ray.is_initialized():
         if address not in ("auto", ray.get_runtime_context().gcs_address):
             raise GradscopeError(
@@ -77,7 +80,10 @@ def connected(address: str | None, workers: int | None) -> Iterator[Any]:
                 f"cannot join the Ray cluster at {address}: {cause}.\n"
                 "Run gradscope on one of its nodes, with its token and its Python and Ray versions."
                 if address
-                else f"cannot start Ray: {cause}.\nLeave out --workers to run in one process."
+                else (
+                    f"cannot start Ray: {cause}.\n"
+                    + Message("Leave out {--workers=} to run in one process.")
+                )
             ) from error
         yield ray
 
@@ -129,11 +135,16 @@ def _knock(address: str) -> None:
         socket.create_connection((place.hostname, place.port), timeout=10).close()
     except ValueError:
         raise GradscopeError(
-            f"--ray cannot be {address!r}.\n"
-            "Give the head node's HOST:PORT, as `ray start --head` prints it, or 'auto'."
+            Message(
+                "{--ray=} cannot be {!r}.\n"
+                "Give the head node's HOST:PORT, as `ray start --head` prints it, or 'auto'.",
+                address,
+            )
         ) from None
     except OSError as error:
         raise Stopped(
             f"no Ray cluster answers at {address} ({error.strerror or error}).\n"
-            "Start one with `ray start --head`, or use --workers N for this machine alone."
+            + Message(
+                "Start one with `ray start --head`, or use {--workers N} for this machine alone."
+            )
         ) from error

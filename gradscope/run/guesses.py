@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.data import Data, orders
 from gradscope.data.arrays import Field
 from gradscope.data.orders import ClassEvidence
@@ -85,9 +86,11 @@ def _stated(engine: Engine, data: Data, number: int, fitting: Sequence[str]) -> 
         moves = _moves(fitting, field.guessed)
         return f"The layer fits {moves}. Reorder the frame, or pass its values alone."
     if sum(map(len, keys)) > _MOST_SPELLED:
-        return f"The layer fits {_moves(fitting, field.guessed)}. List all the columns with --x."
+        return Message(
+            "The layer fits {}. List all the columns with {--x=}.", _moves(fitting, field.guessed)
+        )
     flags = (
-        "--x " + _quoted((f"{port.name}=" if len(inputs) > 1 else "") + ",".join(own))
+        (Message("{--x=} ")) + _quoted((f"{port.name}=" if len(inputs) > 1 else "") + ",".join(own))
         for port, own in zip(inputs, keys, strict=True)
     )
     return f"This one fits the layer: {' '.join(flags)}"
@@ -108,7 +111,9 @@ def check_classes(engine: Engine, data: Data) -> None:
             continue
         # --classes serves the first output that has names.
         is_first = field is next(f for f in data.labels if f and f.classes)
-        way = "List them with --classes" if is_first else "Give these labels as numbers"
+        way = (
+            (Message("List them with {--classes=}")) if is_first else "Give these labels as numbers"
+        )
         sizes, count = [size for size in output.shape if size != 1], len(field.classes)
         if count < (output.classes or 2) and not (is_first and data.has_stated_classes):
             raise Doubt(
@@ -131,7 +136,7 @@ def check_classes(engine: Engine, data: Data) -> None:
         )
         if found.is_clear():
             inline = is_first and count <= _MOST_SPELLED and "," not in "".join(names)
-            fitting = f"--classes {_quoted(','.join(names))}"
+            fitting = Message("{--classes {}}", _quoted(",".join(names)))
             way += f" The model fits {fitting if inline else _moves(names, field.classes)}"
         raise Doubt(
             f"the classes of {field.label} fit the model in another order than the sorted one. "

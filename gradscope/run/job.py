@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from gradscope.base.messages import Message
 from gradscope.base.options import Model, Options
 from gradscope.data import Batch
 from gradscope.engine.graphs import map_tensors
@@ -42,7 +43,7 @@ class Job:
     """
 
     command: ClassVar[str]
-    cheaper: ClassVar[str] = "Choose fewer rows with --slice or --sample."
+    cheaper: ClassVar[str] = Message("Choose fewer rows with {--slice=} or {--sample=}.")
     about_training: ClassVar[bool] = False  # so DATA's training split is meant
     program: Program  # the main one, which sets the batch size
 

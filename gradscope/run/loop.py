@@ -11,22 +11,20 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.options import Options
 from gradscope.run import cluster
 from gradscope.run.job import Job, Step, Steps
-from gradscope.run.options import parse
 from gradscope.run.passes import Passes, steps_of
 from gradscope.run.reducers import Totals, from_state, merged, to_state
 from gradscope.run.setup import Setup
 from gradscope.run.witness import WITNESS, check_witness, witness
-from gradscope.store import Key, Result, Writer
+from gradscope.store import Key, Stored, Writer
 
 _CHECKPOINT_SECONDS = 1.0
 _WARNED = "warned"  # in a checkpoint: the topics of the warnings so far, which are given once
 
 
 def run(
-    kind: type[Job], model: Any, data: object, arguments: dict[str, Any], given: Options
-) -> Result:
+    kind: type[Job], model: Any, data: object, arguments: dict[str, Any], options: Options
+) -> Stored:
     """Carry out a command: `kind(setup, **arguments)` over every batch."""
-    options = parse(given)
     if options["resume"] and options["output"] is None:
         raise GradscopeError("resume needs a file to carry on with. Give output= as well.")
     if options["workers"] or options["ray"]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from scipy.sparse.linalg import LinearOperator
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.options import Matrix
 from gradscope.engine import graphs
 from gradscope.engine.curvature.products import hessian_product, width
@@ -85,8 +86,8 @@ class OnWeights(LinearOperator):
         }
         found = " or ".join(cause for kind, cause in causes.items() if kind in kinds)
         whose, advice = {
-            "hessian": ("model", "Use --matrix ggn, or choose other --weights."),
-            "ggn": ("loss", "Give another with --loss."),
+            "hessian": ("model", (Message("Use {--matrix ggn}, or choose other {--weights=}."))),
+            "ggn": ("loss", (Message("Give another with {--loss=}."))),
         }[matrix]
         raise GradscopeError(
             f"the {whose}'s gradient has a derivative that is not symmetric, so it has no Hessian."

@@ -1,13 +1,13 @@
-"""Checking the shared options, and handing each part of gradscope its own."""
+"""Handing each part of gradscope its own share of the options."""
 
 import hashlib
 import os
 from collections.abc import Mapping
-from typing import cast
 
 import numpy as np
 
-from gradscope.base.errors import GradscopeError, check_count, nearest
+from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.options import DEFAULTS, Options, Progress
 from gradscope.data import DataOptions
 from gradscope.models.network import Settings
@@ -15,19 +15,6 @@ from gradscope.models.network import Settings
 # These say how a run is carried out, and change no number in its result.
 _MEANS = {"batch_size", "output", "force", "resume", "workers", "ray", "progress", "trust"}
 _NO_WORDS = ("aggregate", "per-example", "shapes", "track", "history", "curvature", "compare")
-
-
-def parse(given: Mapping[str, object]) -> Options:
-    """Every option, with its default where none is given."""
-    for name in given:
-        if name not in DEFAULTS:
-            raise GradscopeError(
-                f"there is no option '{name}'.\nNearest names: {nearest(name, DEFAULTS)}."
-            )
-    options = DEFAULTS | {name: value for name, value in given.items() if value is not None}
-    check_count("batch-size", options["batch_size"])
-    check_count("workers", options["workers"])
-    return cast(Options, options)
 
 
 def data_options(options: Options) -> DataOptions:
@@ -72,12 +59,20 @@ def unused(options: Options, command: str, live_model: bool, has_data: bool) -> 
         ),
         (not (has_data or has_lists), "encoding", "no text is read"),
         (options["output"] is None, "force", "no file is written"),
-        (not descends, "sample_weight class_weight", f"--of {of} has no sample weights"),
-        (of == "output" or of.startswith("layer:"), "loss from_logits", f"--of {of} has no loss"),
+        (
+            not descends,
+            "sample_weight class_weight",
+            (Message("{--of {}} has no sample weights", of)),
+        ),
+        (
+            of == "output" or of.startswith("layer:"),
+            "loss from_logits",
+            (Message("{--of {}} has no loss", of)),
+        ),
     ]
     reasons = {name: why for applies, names, why in cases if applies for name in names.split()}
     return [
-        f"--{name.replace('_', '-')} has no effect, because {reasons[name]}."
+        (Message("{--{}=} has no effect, because {}.", name.replace("_", "-"), reasons[name]))
         for name, value in options.items()
         if name in reasons and value is not DEFAULTS[name]
     ]

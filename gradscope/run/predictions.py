@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.data import Batch, Data
 from gradscope.engine.engine import Engine
 from gradscope.engine.graphs import map_tensors
@@ -45,7 +46,9 @@ class Predictions:
                 if self._output.classes and self._brief
                 else "a model that gives one class a row"
             )
-            raise GradscopeError(f"--rows wrong needs {lacking}.\nGive row numbers instead.")
+            raise GradscopeError(
+                Message("{--rows wrong} needs {}.\nGive row numbers instead.", lacking)
+            )
         size = (
             batch_size
             or self._engine.program(self.request, self._engine.feed(data.read(0, 1))).batch_size
@@ -57,7 +60,9 @@ class Predictions:
             found.append(batch.index[[label is not None and label != got for label, got in pairs]])
         if not len(rows := np.concatenate(found)):
             raise GradscopeError(
-                f"--rows wrong finds none: all {len(data):,} rows are classified rightly."
+                Message(
+                    "{--rows wrong} finds none: all {:,} rows are classified rightly.", len(data)
+                )
             )
         return rows
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, get_args
 import numpy as np
 import tensorflow as tf
 
-from gradscope.base.errors import GradscopeError, check_choice, check_positive
-from gradscope.base.options import Matrix, Model, Reduction
-from gradscope.base.public import as_keywords, keyword_errors, public
+from gradscope.base.errors import GradscopeError, check_choice
+from gradscope.base.messages import with_keywords
+from gradscope.base.options import Flag, Matrix, Model, Patterns, Reduction
+from gradscope.base.public import keyword_errors, public
 from gradscope.base.spec import check_reduction
 from gradscope.data import DataOptions, check_batch, open_source
 from gradscope.data.arrays import as_text, is_text
@@ -27,7 +28,7 @@ from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
 from gradscope.models.network import Settings
-from gradscope.models.patterns import Patterns, choose_layers, choose_weights
+from gradscope.models.patterns import choose_layers, choose_weights
 from gradscope.run import caveats
 from gradscope.run.binding import engine_for, preprocessor_of
 from gradscope.run.coupling import refuse_rows
@@ -115,7 +116,7 @@ class Scope:
         `clip` first shortens each example's gradient to at most that norm over the chosen weights.
         """
         check_reduction(reduction, clip is not None)
-        check_positive("clip", None if tf.is_tensor(clip) else clip)
+        Flag(above=0).check("clip", None if tf.is_tensor(clip) else clip)
         engine, feed = self._prepare(x, y, sample_weight)
         weights = self._chosen(engine)
         if reduction == "batch":
@@ -228,7 +229,7 @@ class Scope:
             source = open_source((x,) if y is None else (x, y), DataOptions())
             self._engines[key] = engine_for(self._opened, source, self._settings)
             for text in caveats.warnings(self._engines[key]):
-                warnings.warn(as_keywords(text), stacklevel=6)
+                warnings.warn(with_keywords(text), stacklevel=6)
         return self._engines[key]
 
     def _chosen(self, engine: Engine) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.base.errors import Doubt, GradscopeError
+from gradscope.base.messages import Message
 from gradscope.base.options import Options, named_files
 from gradscope.data import Batch, Data, DataOptions, open_source, synthetic
 from gradscope.data.rows import sampled, wants_wrong
@@ -116,8 +117,10 @@ class Setup:
                 raise
             data.forget_classes()
             data.log.note(
-                "Classes go by number, as their order in the model is in doubt. "
-                "Name them with --classes."
+                Message(
+                    "Classes go by number, as their order in the model is in doubt. Name them with "
+                    "{--classes=}."
+                )
             )
 
     @contextmanager

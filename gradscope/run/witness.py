@@ -8,6 +8,7 @@ import hashlib
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.engine import graphs
 from gradscope.run.job import Job
 from gradscope.run.reducers import to_state
@@ -49,7 +50,9 @@ def check_witness(saved: dict[Key, np.ndarray], now: dict[Key, np.ndarray]) -> N
         return
     raise GradscopeError(
         f"cannot resume: {cause}.\n"
-        "Repeat the interrupted command as it was, or leave out --resume to start afresh."
+        + Message(
+            "Repeat the interrupted command as it was, or leave out {--resume} to start afresh."
+        )
     )
 
 

@@ -2,7 +2,7 @@
 
 from gradscope.store.layout import Key
 from gradscope.store.reader import open
-from gradscope.store.result import Result
+from gradscope.store.result import Stored
 from gradscope.store.writer import Writer
 
-__all__ = ["Key", "Result", "Writer", "open"]
+__all__ = ["Key", "Stored", "Writer", "open"]

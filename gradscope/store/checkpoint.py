@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.store.layout import Key
 from gradscope.store.target import Partial
 
@@ -52,15 +53,21 @@ def _boot() -> tuple[str, float]:
 
 def check_identity(old: dict[str, Any], new: dict[str, Any]) -> None:
     """Refuse to join the rows of two different runs."""
-    changes = []
+    changes: list[str] = []
     for name in _differing(old, new):
         was, now = old.get(name), new.get(name)
         if name == "options" and isinstance(was, dict) and isinstance(now, dict):
             changes += [
-                "--no-samples has changed"
+                (Message("{--no-samples} has changed"))
                 if option == "samples"
-                else f"--{option.replace('_', '-')} has changed from {_shown(was.get(option))} "
-                f"to {_shown(now.get(option))}"
+                else (
+                    Message(
+                        "{--{}=} has changed from {} to {}",
+                        option.replace("_", "-"),
+                        _shown(was.get(option)),
+                        _shown(now.get(option)),
+                    )
+                )
                 for option in _differing(was, now)
             ]
         else:
@@ -68,7 +75,9 @@ def check_identity(old: dict[str, Any], new: dict[str, Any]) -> None:
     if changes:
         raise GradscopeError(
             f"cannot resume: {'; '.join(changes)}.\n"
-            "Repeat the interrupted command as it was, or leave out --resume to start afresh."
+            + Message(
+                "Repeat the interrupted command as it was, or leave out {--resume} to start afresh."
+            )
         )
 
 

@@ -9,6 +9,8 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from gradscope.base.messages import Message
+
 FORMAT = "gradscope"
 FORMAT_VERSION = 1
 RECORDS = "records"
@@ -22,7 +24,9 @@ BY_COLUMN: frozenset[Key] = frozenset({("influence", "scores")})
 
 # The groups that hold the user's own inputs, and what a result says if it has any.
 SAMPLES = ("samples", "query_samples", "words")
-HOLDS_SAMPLES = "This result holds some rows of the data. To leave them out, use --no-samples."
+HOLDS_SAMPLES = Message(
+    "This result holds some rows of the data. To leave them out, use {--no-samples}."
+)
 
 _UNSAFE_IN_NAME = re.compile("[%/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNSAFE_IN_TEXT = re.compile("[\x00\ud800-\udfff]")

@@ -13,7 +13,7 @@ import numpy as np
 from gradscope.base.errors import GradscopeError
 from gradscope.store.layout import FORMAT, FORMAT_VERSION, RECORDS, About, Key, read_attrs, to_key
 from gradscope.store.lazy import LazyArray
-from gradscope.store.result import Result
+from gradscope.store.result import Stored
 
 _MAX_DEPTH = 8
 _BY_ROW = (
@@ -30,7 +30,7 @@ _BY_ROW = (
 _DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError, IndexError)
 
 
-def open(path: str | os.PathLike[str]) -> Result:
+def open(path: str | os.PathLike[str]) -> Stored:
     """Open a result file. Tensors are read only when indexed; TensorFlow is not imported."""
     path = Path(path).expanduser()
     file = _open_hdf5(path)
@@ -45,7 +45,7 @@ def open(path: str | os.PathLike[str]) -> Result:
 
 
 @contextmanager
-def intact(result: Result, asked: str | None = None) -> Iterator[None]:
+def intact(result: Stored, asked: str | None = None) -> Iterator[None]:
     """Around code that counts on what a command writes. `asked` is a name that the user chose."""
     try:
         yield
@@ -110,7 +110,7 @@ def _open_hdf5(path: Path) -> h5py.File:
         raise _damaged(path, error) from error
 
 
-def _read(file: h5py.File, path: Path) -> Result:
+def _read(file: h5py.File, path: Path) -> Stored:
     if not _is_ours(file):
         raise _foreign(path, "another program's HDF5 file")
     version = int(file.attrs["format_version"])
@@ -131,7 +131,7 @@ def _read(file: h5py.File, path: Path) -> Result:
             else:
                 arrays[key] = _lazy(node, path)
     _check_rows(arrays)
-    return Result(arrays, about, path, file.close)
+    return Stored(arrays, about, path, file.close)
 
 
 def _check_rows(arrays: dict[Key, LazyArray]) -> None:

@@ -2,23 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
 from gradscope.base.errors import GradscopeError, nearest
-from gradscope.base.options import File, named_files
+from gradscope.base.options import named_files
 from gradscope.base.public import keyword_errors
 from gradscope.store.layout import SAMPLES, About, Key, to_path
 from gradscope.store.lazy import expand
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-    from pandas import DataFrame
-
-    class Printer(Protocol):
-        def text(self, text: str) -> None: ...
-
 
 # Where plain names are looked up: the first choice that the result has. Any other command's
 # main group has the command's name.
@@ -36,13 +28,8 @@ class UnknownName(GradscopeError, KeyError):
     __str__ = GradscopeError.__str__  # KeyError would print the message in quotes
 
 
-class Result(Mapping[str, Any]):
-    """The gradients of one run, by name.
-
-    `result["dense1.kernel"]` is the command's main tensor for that name, and iteration gives those
-    names in model order. A path such as `result["examples/loss"]` reaches any other tensor. Values
-    are NumPy arrays, or for a file lazy arrays that read only the rows asked for.
-    """
+class Stored(Mapping[str, Any]):
+    """The tensors, attributes and remarks of one run. `api.result.Result` adds the views."""
 
     def __init__(
         self,
@@ -89,52 +76,6 @@ class Result(Mapping[str, Any]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __repr__(self) -> str:
-        """The command's table."""
-        from gradscope.views.results import as_text
-
-        return self._shown(as_text)
-
-    def _repr_html_(self) -> str:
-        from gradscope.views.notebook import as_html
-
-        return self._shown(as_html)
-
-    def _repr_pretty_(self, printer: "Printer", cycle: bool) -> None:
-        printer.text(repr(self))  # IPython would list a Mapping's items
-
-    def to_pandas(self, name: str | None = None) -> "DataFrame":
-        """The command's own table; or one tensor's, with a row for each index of its first axis.
-
-        The name "examples" gives the table with a row for each example, whatever the command.
-        """
-        import pandas
-
-        from gradscope.views.frames import blocks_of
-
-        with keyword_errors():
-            return pandas.concat(map(pandas.DataFrame, blocks_of(self, name)), ignore_index=True)
-
-    def plot(self) -> "Figure":
-        """A matplotlib figure of what the command found."""
-        from gradscope.views.plots import plot
-
-        return plot(self)
-
-    def save(self, path: File, *, force: bool = False) -> Path:
-        """Write a result file. It replaces one of the same command, any other only with `force`."""
-        from gradscope.store.sinks import save
-
-        with keyword_errors():
-            save(self, path := Path(path).expanduser(), force)
-        return path
-
-    def _shown(self, show: Callable[["Result"], str]) -> str:
-        try:
-            return show(self)
-        except GradscopeError:  # the file is closed
-            return f"gradscope {self.attrs.get('command')} result, closed: {len(self)} tensors"
-
     def __enter__(self) -> Self:
         return self
 
@@ -160,7 +101,7 @@ class Result(Mapping[str, Any]):
         return UnknownName(f"{self.path or 'the result'} has no tensor '{name}'.\n{hint}")
 
 
-def main_tensors(result: Result) -> list[dict[str, Any]]:
+def main_tensors(result: Stored) -> list[dict[str, Any]]:
     """The entries of `result.tensors` that iteration names, in that order."""
     return result._main_entries
 
@@ -172,22 +113,22 @@ def sources(attrs: Mapping[str, object]) -> list[Path]:
     return given + named_files(options if isinstance(options, Mapping) else {})
 
 
-def holds_samples(result: Result) -> bool:
+def holds_samples(result: Stored) -> bool:
     return any(key[0] in SAMPLES for key in result._stored)
 
 
-def edited(result: Result, edit: Callable[[About], About], samples: bool) -> Result:
+def edited(result: Stored, edit: Callable[[About], About], samples: bool) -> Stored:
     """The same tensors with other remarks, and perhaps without the rows of the data."""
     arrays = {key: a for key, a in result._stored.items() if samples or key[0] not in SAMPLES}
-    return Result(arrays, edit(result._about), result.path)
+    return Stored(arrays, edit(result._about), result.path)
 
 
-def unexpanded(result: Result, path: str) -> Any:
+def unexpanded(result: Stored, path: str) -> Any:
     """A tensor to be read by rows: a compact one in memory is not made dense as a whole."""
     return result._arrays[result._exact[path]]
 
 
-def missing_tensors(result: Result) -> list[dict[str, Any]]:
+def missing_tensors(result: Stored) -> list[dict[str, Any]]:
     """The name, reason, source_shape and other attributes of each tensor with no gradient."""
     by_name = {key[-1]: entry for key, entry in result._about.missing.items()}
     return [{"name": name, **entry} for name, entry in by_name.items()]

@@ -13,11 +13,12 @@ import numpy as np
 
 from gradscope.base.errors import GradscopeError, size_text
 from gradscope.base.machine import available_memory
+from gradscope.base.messages import Message
 from gradscope.store import reader
 from gradscope.store.checkpoint import Checkpoint
 from gradscope.store.container import Container
 from gradscope.store.layout import BY_COLUMN, About, Key
-from gradscope.store.result import Result, sources
+from gradscope.store.result import Stored, sources
 from gradscope.store.target import Partial, Stopped, check_target, writing
 
 # Only a power cut loses data that was not synced, and syncing a gigabyte takes seconds. So the
@@ -46,9 +47,9 @@ class MemorySink:
             self._arrays[key] = np.empty((self._rows, *array.shape[1:]), array.dtype)
         self._arrays[key][start : start + len(array)] = array
 
-    def commit(self, order: list[Key], whole: dict[Key, np.ndarray], about: About) -> Result:
+    def commit(self, order: list[Key], whole: dict[Key, np.ndarray], about: About) -> Stored:
         arrays = {key: a.T if key in BY_COLUMN else a for key, a in self._arrays.items()} | whole
-        return Result({key: arrays[key] for key in order}, about)
+        return Stored({key: arrays[key] for key in order}, about)
 
 
 class FileSink:
@@ -126,11 +127,11 @@ class FileSink:
             if not whole or list(self._positions.values()) != saved.header["positions"]:
                 raise GradscopeError(
                     f"cannot resume: {self.partial.folder} is damaged, or from another version of "
-                    "HDF5.\nLeave out --resume to start afresh."
+                    "HDF5.\n" + Message("Leave out {--resume} to start afresh.")
                 )
             os.truncate(self.partial.text, saved.header["sizes"][1])
 
-    def commit(self, order: list[Key], whole: dict[Key, np.ndarray], about: About) -> Result:
+    def commit(self, order: list[Key], whole: dict[Key, np.ndarray], about: About) -> Stored:
         with writing(self._path):
             for key, array in whole.items():
                 if array.dtype != object:
@@ -160,7 +161,7 @@ class FileSink:
         self.partial.release(keep and self.partial.checkpoint.exists())
 
 
-def save(result: Result, path: Path, force: bool) -> None:
+def save(result: Stored, path: Path, force: bool) -> None:
     command = result.attrs.get("command", "")
     sink = FileSink(path, 0, command, sources(result.attrs), force, resuming=False)
     try:

@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.store.reader import command_of, is_result
 
 
@@ -35,7 +36,9 @@ def writing(path: Path) -> Iterator[None]:
             cause = f"the folder is read-only ({error.strerror}).\nChoose"
         else:
             cause = f"{error.strerror or error}.\nChoose"
-        raise Stopped(f"cannot write {path}: {cause} another place with -o.") from error
+        raise Stopped(
+            Message("cannot write {}: {} another place with {-o=}.", path, cause)
+        ) from error
 
 
 def check_target(path: Path, protect: Iterable[Path], force: bool, command: str) -> None:
@@ -47,7 +50,8 @@ def check_target(path: Path, protect: Iterable[Path], force: bool, command: str)
     if earlier is not None:
         what = "is a training history" if earlier == "history" else f"is a result of `{earlier}`"
     raise GradscopeError(
-        f"{path} {what}.\nChoose another name with -o, or replace it with --force."
+        f"{path} {what}.\n"
+        + Message("Choose another name with {-o=}, or replace it with {--force}.")
     )
 
 
@@ -57,13 +61,15 @@ def check_place(path: Path, protect: Iterable[Path]) -> None:
     if not real.parent.is_dir():
         raise GradscopeError(
             f"cannot write {path}: the folder {real.parent} does not exist.\n"
-            "Create it, or choose another place with -o."
+            + Message("Create it, or choose another place with {-o=}.")
         )
     if not real.exists():
         return
     if not real.is_file():
         what = "a folder" if real.is_dir() else "not a regular file"
-        raise GradscopeError(f"the output {path} is {what}. Give a file name with -o.")
+        raise GradscopeError(
+            Message("the output {} is {}. Give a file name with {-o=}.", path, what)
+        )
     for source in filter(os.path.exists, protect):
         # The parents matter when the model or the data is a folder.
         if any(place.samefile(source) for place in (real, *real.parents)) and not (
@@ -71,12 +77,12 @@ def check_place(path: Path, protect: Iterable[Path]) -> None:
         ):
             raise GradscopeError(
                 f"the output {path} would overwrite {source}, which the result is made from.\n"
-                "Such a file is never overwritten: choose another name with -o."
+                + Message("Such a file is never overwritten: choose another name with {-o=}.")
             )
     if not is_result(real) and _holds_weights(real):
         raise GradscopeError(
             f"the output {path} is a saved model or part of one.\n"
-            "A model is never overwritten: choose another name with -o."
+            + Message("A model is never overwritten: choose another name with {-o=}.")
         )
 
 
@@ -117,7 +123,7 @@ class Partial:
         except Timeout:
             raise GradscopeError(
                 f"another gradscope run is writing {path}.\n"
-                "Wait for it to end, or choose another name with -o."
+                + Message("Wait for it to end, or choose another name with {-o=}.")
             ) from None
         except (OSError, NotImplementedError) as error:
             if getattr(error, "errno", errno.ENOLCK) not in (errno.ENOLCK, errno.ENOTSUP):
@@ -125,7 +131,8 @@ class Partial:
             if resuming:
                 raise GradscopeError(
                     f"cannot resume: the file system of {path} has no locks, so a live run cannot "
-                    "be told from a dead one.\nLeave out --resume, or write elsewhere with -o."
+                    "be told from a dead one.\n"
+                    + Message("Leave out {--resume}, or write elsewhere with {-o=}.")
                 ) from error
             self.folder = folder = Path(tempfile.mkdtemp(dir=folder))
         self.data = folder / "data"

@@ -21,7 +21,7 @@ from gradscope.store.layout import (
     plain,
     storable,
 )
-from gradscope.store.result import Result
+from gradscope.store.result import Stored
 from gradscope.store.sinks import FileSink, MemorySink
 from gradscope.store.target import may_pass, writing
 
@@ -188,7 +188,7 @@ class Writer:
         found = isinstance(self._sink, FileSink) and self.state and load(self._sink.partial, number)
         return found.state if found else None
 
-    def commit(self) -> Result:
+    def commit(self) -> Stored:
         """Finish the result, and give the file its name in one atomic step."""
         with self._mutex:
             self._check_open()

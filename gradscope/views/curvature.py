@@ -8,24 +8,24 @@ from rich.text import Text
 
 from gradscope.base.errors import listing
 from gradscope.base.text import labelled, number, plain, shape_text, table
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.result import missing_tensors
 from gradscope.views.summary import MOST_ROWS
 from gradscope.views.values import Entry, entries
 
 
-def traces(result: Result) -> list[Entry]:
+def traces(result: Stored) -> list[Entry]:
     return [e | {"trace": float(result[e["path"]][()])} for e in entries(result, "trace")]
 
 
-def eigenvalues(result: Result) -> str:
+def eigenvalues(result: Stored) -> str:
     matrix = "Gauss-Newton matrix" if result.attrs["options"]["matrix"] == "ggn" else "Hessian"
     matrix = result.records.get("matrix", matrix)
     values = ", ".join(number(float(value), 4).plain for value in result["eigenvalues"][:])
     return f"Largest eigenvalues of the {matrix}: {values}."
 
 
-def stability(result: Result) -> str:
+def stability(result: Stored) -> str:
     found = result.records["stability"]
     if "rate_limit" not in result.records:  # older files took it from another loss than fit's
         return "For the limit on the learning rate, run `gradscope curvature` again."
@@ -40,7 +40,7 @@ def stability(result: Result) -> str:
     return f"{said}. Its rate of {found['rate']:.3g} is {found['rate'] / limit:.2g} times that."
 
 
-def curvature_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+def curvature_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
     yield plain(eigenvalues(result), "bold")
     yield plain(stability(result))
     yield Text()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradscope.base.text import number
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views.pictures import as_image
 from gradscope.views.scores import Record
 from gradscope.views.values import Entry, entries, spaced
@@ -59,7 +59,7 @@ class Sample:
 class Samples:
     """The kept examples, by row number."""
 
-    def __init__(self, result: Result, group: str = "samples") -> None:
+    def __init__(self, result: Stored, group: str = "samples") -> None:
         self._result, self._entries = result, entries(result, f"{group}/x")
         self._words = {entry["name"]: entry["path"] for entry in entries(result, f"{group}/words")}
         self.rows: list[int] = result[f"{group}/index"][:].tolist() if self._entries else []
@@ -110,11 +110,11 @@ class Explained:
     )  # picture, heat
 
 
-def method_of(result: Result) -> str:
+def method_of(result: Stored) -> str:
     return str(result.attrs.get("options", {}).get("method", "gradient"))
 
 
-def attributions(result: Result) -> list[Entry]:
+def attributions(result: Stored) -> list[Entry]:
     """The tensor to show for each input or map: for ids and categories, that of their scores."""
     tokens = {entry["name"]: entry for entry in entries(result, "tokens")}
     return entries(result, "gradcam") or [
@@ -122,11 +122,11 @@ def attributions(result: Result) -> list[Entry]:
     ]
 
 
-def words_of(result: Result, entry: Entry) -> str | None:
+def words_of(result: Stored, entry: Entry) -> str | None:
     return next((e["path"] for e in entries(result, "words") if e["name"] == entry["name"]), None)
 
 
-def explained(result: Result) -> Iterator[Explained]:
+def explained(result: Stored) -> Iterator[Explained]:
     """The first examples, with their inputs where those are kept."""
     samples, found = Samples(result), attributions(result)
     pictured = [entry for entry in found if len(entry["shape"]) > 2]
@@ -151,7 +151,7 @@ def explained(result: Result) -> Iterator[Explained]:
         yield one
 
 
-def class_name(result: Result, number: int) -> str | int:
+def class_name(result: Stored, number: int) -> str | int:
     names = result.attrs.get("classes") or ()
     return names[number] if 0 <= number < len(names) else number
 
@@ -213,7 +213,7 @@ def _add(
             )
 
 
-def meaning(result: Result) -> str:
+def meaning(result: Stored) -> str:
     """What the sign of a score says."""
     method, objective = method_of(result), str(result.attrs.get("objective"))
     target = (

@@ -7,8 +7,9 @@ from rich.console import RenderableType
 from rich.style import Style
 from rich.text import Text
 
+from gradscope.base.messages import Message
 from gradscope.base.text import labelled, plain, table
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views.examples import Scored, explained, meaning, strength
 from gradscope.views.pictures import strengths, tint
 from gradscope.views.scores import caption, objective_name
@@ -18,7 +19,7 @@ FEW_ROWS = 8
 _FEATURES, _WORDS, _STRONGEST, _BAR = 16, 400, 6, 20
 
 
-def input_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+def input_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
     few = "examples/index" in result and len(result["examples/index"]) <= FEW_ROWS
     shown = list(explained(result)) if few else []
     for one in shown:
@@ -36,7 +37,7 @@ def input_table(result: Result, width: int, full: bool) -> Iterator[RenderableTy
         yield plain("`gradscope report` draws the maps." if pictured else meaning(result))
         is_class = isinstance(shown[0].record.get("prediction"), str | int)
         if is_class and objective_name(result) == "loss":
-            yield plain("For what speaks for the prediction, use --of class:predicted.")
+            yield plain(Message("For what speaks for the prediction, use {--of class:predicted}."))
         yield Text()
     yield from gradient_table(result, width, full)
 

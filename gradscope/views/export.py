@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.base.text import safe
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.result import main_tensors
 from gradscope.views.frames import blocks_of
 
@@ -35,7 +35,7 @@ def is_export(path: Path) -> bool:
         return bool(_EXPORT.match(file.read(2**20).replace('"', "").replace(";", ",")))
 
 
-def summary(result: Result) -> dict[str, Any]:
+def summary(result: Stored) -> dict[str, Any]:
     """The object that --json prints. Each record, such as `findings`, is a key of its own."""
     main = main_tensors(result)
     paths = {entry["path"] for entry in main}
@@ -70,7 +70,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def csv_lines(result: Result, name: str | None = None) -> Iterator[str]:
+def csv_lines(result: Stored, name: str | None = None) -> Iterator[str]:
     """The table that `Result.to_pandas` gives."""
     for number, block in enumerate(blocks_of(result, name)):
         if not number:

@@ -8,13 +8,13 @@ from rich.padding import Padding
 from rich.text import Text
 
 from gradscope.base.text import counted, labelled, plain
-from gradscope.store import Result
+from gradscope.store import Stored
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 _ROWS_SHOWN = 10
 
 
-def findings_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+def findings_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
     findings = result.records["findings"]
     for finding in findings:
         yield headline(finding)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views.values import Entry, entries, some_rows
 
 # Where norms are taken from: the first group that a result has, with what its names are.
@@ -25,7 +25,7 @@ class Norms:
     count: int
 
 
-def flow(result: Result) -> list[Norms]:
+def flow(result: Stored) -> list[Norms]:
     group = next((group for group in SUBJECTS if entries(result, group)), "norms")
     rows = [_measure(result, entry) for entry in entries(result, group)]
     if group == "history/norm" and np.isfinite(result["history/global_norm"][-1]):
@@ -33,7 +33,7 @@ def flow(result: Result) -> list[Norms]:
     return rows
 
 
-def _measure(result: Result, entry: Entry) -> Norms:
+def _measure(result: Stored, entry: Entry) -> Norms:
     if entry["group"] == "aggregate":
         norms = np.array([entry["norm"]], float)
     elif entry["group"] == "history/norm":

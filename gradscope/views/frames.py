@@ -7,7 +7,7 @@ import numpy as np
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.text import shape_text
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.result import main_tensors, missing_tensors
 from gradscope.views.curvature import traces
 from gradscope.views.examples import Samples, attributions, feature_names, is_sequence, words_of
@@ -31,7 +31,7 @@ _OF_FINDINGS = (
 )
 
 
-def blocks_of(result: Result, name: str | None = None) -> Iterator[Block]:
+def blocks_of(result: Stored, name: str | None = None) -> Iterator[Block]:
     """There is always a block, though it may have no rows."""
     command = result.attrs.get("command")
     if name is not None and (name != "examples" or name in result):
@@ -78,7 +78,7 @@ def blocks_of(result: Result, name: str | None = None) -> Iterator[Block]:
     return _with_scores(result)
 
 
-def _of_examples(result: Result) -> dict[str, list[str]]:
+def _of_examples(result: Stored) -> dict[str, list[str]]:
     columns = {
         entry["path"]: [entry["name"] if group == "examples" else f"{group}/{entry['name']}"]
         for group in ("examples", "scores", "norms")
@@ -92,7 +92,7 @@ def _of_examples(result: Result) -> dict[str, list[str]]:
 
 
 def _by_rows(
-    result: Result,
+    result: Stored,
     columns: Mapping[str, list[str]],
     more: Mapping[str, Sequence[str] | None] | None = None,
 ) -> Iterator[Block]:
@@ -113,7 +113,7 @@ def _by_rows(
         }
 
 
-def _with_scores(result: Result) -> Iterator[Block]:
+def _with_scores(result: Stored) -> Iterator[Block]:
     """Each example, with its place among the top ones, or its influence on each query."""
     top = {r["row"]: r | {"rank": n} for n, r in enumerate(result.records.get("top", []), 1)}
     queries = [f"query {row_title(query)}" for query in result.records.get("queries", [])]
@@ -131,7 +131,7 @@ def _with_scores(result: Result) -> Iterator[Block]:
         yield block
 
 
-def _of_attributions(result: Result) -> Iterator[Block]:
+def _of_attributions(result: Stored) -> Iterator[Block]:
     """A column for each feature; or for a lone text, a row for each word."""
     columns, found, samples = _of_examples(result), attributions(result), Samples(result)
     if len(found) == 1 and is_sequence(found[0]) and (words := words_of(result, found[0])):
@@ -144,7 +144,7 @@ def _of_attributions(result: Result) -> Iterator[Block]:
 
 
 def _of_words(
-    result: Result, columns: dict[str, list[str]], entry: Entry, path: str
+    result: Stored, columns: dict[str, list[str]], entry: Entry, path: str
 ) -> Iterator[Block]:
     start = 0
     for block in _by_rows(result, columns):
@@ -157,7 +157,7 @@ def _of_words(
         yield {heading: values[rows] for heading, values in block.items()} | own
 
 
-def _of_pairs(result: Result) -> Iterator[Block]:
+def _of_pairs(result: Stored) -> Iterator[Block]:
     names, (first, second) = result["groups/name"][:], pairs(result)
     paths = {"cosine": "groups/cosine"} | {e["name"]: e["path"] for e in entries(result, "cosine")}
     cosines = {heading: result[path][:][first, second] for heading, path in paths.items()}

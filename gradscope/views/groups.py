@@ -7,14 +7,14 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from gradscope.base.text import number, plain, table
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views.summary import MOST_ROWS
 from gradscope.views.values import entries
 
 _MOST_COLUMNS, _MOST_PAIRS = 12, 10
 
 
-def pairs(result: Result) -> tuple[np.ndarray, np.ndarray]:
+def pairs(result: Stored) -> tuple[np.ndarray, np.ndarray]:
     """The two groups of each pair, the most opposed first."""
     cosines = result["groups/cosine"][:]
     first, second = np.triu_indices(len(cosines), 1)
@@ -22,13 +22,13 @@ def pairs(result: Result) -> tuple[np.ndarray, np.ndarray]:
     return first[order], second[order]
 
 
-def by_weight(result: Result, first: int, second: int) -> dict[str, float]:
+def by_weight(result: Stored, first: int, second: int) -> dict[str, float]:
     """Of the weights that both groups have a gradient for."""
     found = {e["name"]: float(result[e["path"]][first][second]) for e in entries(result, "cosine")}
     return {name: cosine for name, cosine in found.items() if np.isfinite(cosine)}
 
 
-def conflict(result: Result) -> str:
+def conflict(result: Stored) -> str:
     names, (first, second) = result["groups/name"][:], (side[0] for side in pairs(result))
     cosine, pair = result["groups/cosine"][first][second], f"{names[first]} and {names[second]}"
     if not cosine < 0:
@@ -41,14 +41,14 @@ def conflict(result: Result) -> str:
     )
 
 
-def meaning(result: Result) -> str:
+def meaning(result: Stored) -> str:
     return (
         "Below 0, a small step for one group raises the other's loss. At a minimum the groups' "
         f"gradients cancel, so {-1 / (len(result['groups/name']) - 1):.2f} is typical there."
     )
 
 
-def groups_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+def groups_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
     names, cosines = list(result["groups/name"][:]), result["groups/cosine"][:]
     shown = slice(None if full else MOST_ROWS)
     columns: dict[str, list[str | Text]] = {

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from gradscope.base.errors import listing
 from gradscope.base.text import counted, labelled, number, plain, table
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.result import main_tensors, missing_tensors
 from gradscope.views.summary import MOST_ROWS
 
@@ -18,7 +18,7 @@ _BESIDE_TREND = 84  # columns that the rest of a row usually takes
 _LEAST_SPAN = math.log(2)  # so that a change of a few percent looks as small as it is
 
 
-def history_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+def history_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
     overall = np.asarray(result["history/global_norm"])
     norms = {}
     for entry in main_tensors(result):
@@ -62,7 +62,7 @@ def history_table(result: Result, width: int, full: bool) -> Iterator[Renderable
         yield from remarks
 
 
-def _span(result: Result) -> str:
+def _span(result: Stored) -> str:
     steps = result["history/step"]
     first, last = f"step {steps[0]:,}", f"step {steps[-1]:,}"
     if labels := result.records.get("labels"):
@@ -124,7 +124,7 @@ def _worth_showing(norms: dict[str, np.ndarray]) -> list[str]:
     return [name for name in names if name in chosen]
 
 
-def _remarks(result: Result, shown: int, total: int) -> Iterator[RenderableType]:
+def _remarks(result: Stored, shown: int, total: int) -> Iterator[RenderableType]:
     by_reason: dict[str, list[str]] = {}
     for entry in missing_tensors(result):
         by_reason.setdefault(entry["reason"], []).append(entry["name"])

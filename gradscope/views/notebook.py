@@ -6,7 +6,7 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views.markup import Html, tag
 from gradscope.views.results import sections
 
@@ -21,7 +21,7 @@ _COLOURS = {
 }
 
 
-def as_html(result: Result) -> str:
+def as_html(result: Stored) -> str:
     parts = (
         tag("div", map(_block, part), style="margin:.5em 0") for part in sections(result, _WIDTH)
     )

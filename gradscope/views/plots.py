@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.text import safe
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views import charts, flow
 from gradscope.views.curvature import traces
 from gradscope.views.examples import Explained, Scored, explained, strength
@@ -21,7 +21,7 @@ OVERALL = {"history/loss": "mean loss", "history/global_norm": "global gradient 
 _MOST_BARS, _MOST_LINES, _MOST_PANELS, _SIDE = 14, 24, 12, 256
 
 
-def plot(result: Result) -> charts.Chart:
+def plot(result: Stored) -> charts.Chart:
     with charts.styled():
         for draw in (
             _attributions,
@@ -72,7 +72,7 @@ def draw_flow(axes: Axes, rows: list[flow.Norms]) -> None:
     charts.alarms(axes, x[bad])
 
 
-def draw_curve(axes: Axes, result: Result, path: str) -> np.ndarray:
+def draw_curve(axes: Axes, result: Stored, path: str) -> np.ndarray:
     """Gives the steps at which it is not finite."""
     steps, values = (np.asarray(result[name], float) for name in ("history/step", path))
     charts.lines(axes, steps, {OVERALL[path]: values}, "step", OVERALL[path])
@@ -80,13 +80,13 @@ def draw_curve(axes: Axes, result: Result, path: str) -> np.ndarray:
     return bad
 
 
-def weight_curves(result: Result, statistic: str) -> dict[str, np.ndarray]:
+def weight_curves(result: Stored, statistic: str) -> dict[str, np.ndarray]:
     """For some weights, spread along the model."""
     shown = spaced(entries(result, f"history/{statistic}"), _MOST_LINES)
     return {entry["name"]: np.asarray(result[entry["path"]], float) for entry in shown}
 
 
-def _attributions(result: Result) -> charts.Chart | None:
+def _attributions(result: Stored) -> charts.Chart | None:
     shown: list[tuple[Explained, str | None]] = []
     for one in explained(result):
         shown += [(one, name) for name in [*one.maps, *one.texts, *[None] * bool(one.features)]]
@@ -109,7 +109,7 @@ def _attributions(result: Result) -> charts.Chart | None:
     return figure
 
 
-def _history(result: Result) -> charts.Chart | None:
+def _history(result: Stored) -> charts.Chart | None:
     if "history/step" not in result:
         return None
     figure, (loss, norms) = charts.panels(2, 5.4, 3.6, 2)
@@ -120,7 +120,7 @@ def _history(result: Result) -> charts.Chart | None:
     return figure
 
 
-def _top(result: Result) -> charts.Chart | None:
+def _top(result: Stored) -> charts.Chart | None:
     if not (top := result.records.get("top", [])[:MOST_ROWS]):
         return None
     figure, [axes] = charts.panels(1, 6.5, 0.6 + 0.23 * len(top))
@@ -129,7 +129,7 @@ def _top(result: Result) -> charts.Chart | None:
     return figure
 
 
-def _influence(result: Result) -> charts.Chart | None:
+def _influence(result: Stored) -> charts.Chart | None:
     if not (queries := result.records.get("queries", [])[:6]):
         return None
     sides = [query["helps"][:8] + query["hurts"][:8][::-1] for query in queries]
@@ -143,12 +143,12 @@ def _influence(result: Result) -> charts.Chart | None:
     return figure
 
 
-def draw_eigenvalues(axes: Axes, result: Result) -> None:
+def draw_eigenvalues(axes: Axes, result: Stored) -> None:
     values = np.asarray(result["eigenvalues"], float)[:MOST_ROWS]
     charts.bars(axes, [f"λ{n + 1}" for n in range(len(values))], values, "eigenvalue", signed=False)
 
 
-def draw_traces(axes: Axes, result: Result) -> None:
+def draw_traces(axes: Axes, result: Stored) -> None:
     found = traces(result)
     shown = [e for e in found if e in sorted(found, key=lambda e: -abs(e["trace"]))[:_MOST_LINES]]
     charts.bars(
@@ -156,11 +156,11 @@ def draw_traces(axes: Axes, result: Result) -> None:
     )
 
 
-def curvature_height(result: Result) -> float:
+def curvature_height(result: Stored) -> float:
     return 0.6 + 0.22 * min(_MOST_LINES, max(len(result["eigenvalues"]), len(traces(result))))
 
 
-def _curvature(result: Result) -> charts.Chart | None:
+def _curvature(result: Stored) -> charts.Chart | None:
     if result.attrs.get("command") != "curvature":
         return None
     figure, (left, right) = charts.panels(2, 5.0, curvature_height(result), 2)
@@ -169,11 +169,11 @@ def _curvature(result: Result) -> charts.Chart | None:
     return figure
 
 
-def draw_cosines(axes: Axes, result: Result) -> None:
+def draw_cosines(axes: Axes, result: Stored) -> None:
     charts.cosines(axes, list(result["groups/name"][:]), result["groups/cosine"][:])
 
 
-def draw_conflict(axes: Axes, result: Result) -> None:
+def draw_conflict(axes: Axes, result: Stored) -> None:
     """The most opposed pair, weight by weight."""
     names, (first, second) = result["groups/name"][:], (side[0] for side in pairs(result))
     shown = dict(spaced(list(by_weight(result, first, second).items()), _MOST_LINES))
@@ -181,7 +181,7 @@ def draw_conflict(axes: Axes, result: Result) -> None:
     charts.bars(axes, list(shown), np.array(list(shown.values())), label, signed=False)
 
 
-def _groups(result: Result) -> charts.Chart | None:
+def _groups(result: Stored) -> charts.Chart | None:
     if "groups/cosine" not in result:
         return None
     figure, (left, right) = charts.panels(2, 5.1, 4.6, 2)
@@ -190,7 +190,7 @@ def _groups(result: Result) -> charts.Chart | None:
     return figure
 
 
-def _flow(result: Result) -> charts.Chart | None:
+def _flow(result: Stored) -> charts.Chart | None:
     if not (rows := flow.flow(result)):
         return None
     figure, [axes] = charts.panels(1, 7.5, flow_height(rows))
@@ -198,7 +198,7 @@ def _flow(result: Result) -> charts.Chart | None:
     return figure
 
 
-def _shapes(result: Result) -> charts.Chart | None:
+def _shapes(result: Stored) -> charts.Chart | None:
     if not (weights := spaced(result.records.get("shapes", []), MOST_ROWS)):
         return None
     figure, [axes] = charts.panels(1, 6.5, 0.6 + 0.23 * len(weights))

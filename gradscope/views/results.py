@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gradscope.base.errors import size_text
 from gradscope.base.text import Terminal, counted, labelled, plain
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.lazy import blocks
 from gradscope.store.result import main_tensors
 from gradscope.views.curvature import curvature_table
@@ -23,7 +23,7 @@ from gradscope.views.shapes import shapes_table
 from gradscope.views.summary import gradient_table
 
 # A renderer takes the result, the terminal's width, and whether to list every row.
-Renderer = Callable[[Result, int, bool], Iterable[RenderableType]]
+Renderer = Callable[[Stored, int, bool], Iterable[RenderableType]]
 
 # The title and the table of each command.
 RENDERERS: dict[str, tuple[str, Renderer]] = {
@@ -43,7 +43,7 @@ RENDERERS: dict[str, tuple[str, Renderer]] = {
 
 
 def sections(
-    result: Result, width: int, full: bool = False, said: Collection[str] = ()
+    result: Stored, width: int, full: bool = False, said: Collection[str] = ()
 ) -> list[list[RenderableType]]:
     """Without the notes that the reader has just seen."""
     command = result.attrs.get("command", "")
@@ -53,13 +53,13 @@ def sections(
     return [section for part in parts if (section := list[RenderableType](part))]
 
 
-def as_text(result: Result) -> str:
+def as_text(result: Stored) -> str:
     _print(Terminal(file=(text := io.StringIO())), result)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def _print(
-    terminal: Terminal, result: Result, full: bool = False, said: Collection[str] = ()
+    terminal: Terminal, result: Stored, full: bool = False, said: Collection[str] = ()
 ) -> None:
     for i, section in enumerate(sections(result, terminal.width, full, said)):
         if i:
@@ -68,7 +68,7 @@ def _print(
             terminal.print(part)
 
 
-def print_result(result: Result, full: bool = False, said: Collection[str] = ()) -> None:
+def print_result(result: Stored, full: bool = False, said: Collection[str] = ()) -> None:
     _print(terminal := Terminal(), result, full, said)
     if result.path:
         size = size_text(result.path.stat().st_size)
@@ -79,11 +79,11 @@ def print_result(result: Result, full: bool = False, said: Collection[str] = ())
             terminal.print(labelled("Also holds:", ", ".join(others)))
 
 
-def warnings(result: Result) -> list[RenderableType]:
+def warnings(result: Stored) -> list[RenderableType]:
     return [labelled("Warning:", warning, "bold yellow") for warning in result.warnings]
 
 
-def heading(result: Result, title: str) -> Iterator[Text]:
+def heading(result: Stored, title: str) -> Iterator[Text]:
     model, data, objective = (result.attrs.get(name) for name in ("model", "data", "objective"))
     if isinstance(model, str):
         title += f" of {Path(model).name}"
@@ -104,7 +104,7 @@ def heading(result: Result, title: str) -> Iterator[Text]:
         yield plain(", ".join(facts))
 
 
-def _other_tensors(result: Result) -> list[str]:
+def _other_tensors(result: Stored) -> list[str]:
     main = {entry["path"] for entry in main_tensors(result)}
     groups: dict[str, list[str]] = {}
     for entry in result.tensors:

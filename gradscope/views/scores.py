@@ -9,7 +9,7 @@ from rich.text import Text
 
 from gradscope.base.errors import listing
 from gradscope.base.text import number, plain, table
-from gradscope.store import Result
+from gradscope.store import Stored
 
 Record = dict[str, Any]
 
@@ -17,7 +17,7 @@ MOST_QUERIES = 8
 _THROUGH = "divided by the curvature. Use it to order rows, not as an amount of loss."
 
 
-def rank_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+def rank_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
     top = result.records.get("top", [])
     by = result.attrs.get("options", {}).get("by", "score")
     columns: dict[str, Any] = {
@@ -35,7 +35,7 @@ def rank_table(result: Result, width: int, full: bool) -> Iterator[RenderableTyp
         yield Text(f"Self-influence is a row's gradient times itself, {_THROUGH}")
 
 
-def influence_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+def influence_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
     queries = result.records.get("queries", [])
     shown = queries if full else queries[:MOST_QUERIES]
     for query in shown:
@@ -58,7 +58,7 @@ def influence_table(result: Result, width: int, full: bool) -> Iterator[Renderab
     yield Text(influence_meaning(result))
 
 
-def influence_meaning(result: Result) -> str:
+def influence_meaning(result: Stored) -> str:
     if "inverse" not in result.records:
         return "A small step on a row that helps lowers the query's loss; one that hurts raises it."
     summed = ", summed over the checkpoints" * (len(result.records["inverse"]["damping"]) > 1)
@@ -81,7 +81,7 @@ def row_title(record: Record) -> str:
     return str(record.get("name") or f"row {record['row']}")
 
 
-def facts(result: Result, record: Record) -> dict[str, str]:
+def facts(result: Stored, record: Record) -> dict[str, str]:
     """What a caption says of an example beside its name."""
     found = {"label": record.get("label"), "prediction": record.get("prediction")}
     if record.get("class", found["prediction"]) != found["prediction"]:
@@ -92,13 +92,13 @@ def facts(result: Result, record: Record) -> dict[str, str]:
     )
 
 
-def caption(result: Result, record: Record) -> str:
+def caption(result: Stored, record: Record) -> str:
     name = f" ({record['name']})" if record.get("name") else ""
     said = ", ".join(" ".join(fact) for fact in facts(result, record).items())
     return f"Row {record['row']}{name}: {said}"
 
 
-def objective_name(result: Result) -> str:
+def objective_name(result: Stored) -> str:
     of = result.attrs.get("options", {}).get("of", "loss")
     return "loss" if of in ("loss", "step") else "score" if of.startswith("class:") else "objective"
 

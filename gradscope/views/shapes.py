@@ -7,8 +7,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from gradscope.base.errors import size_text
+from gradscope.base.messages import Message
 from gradscope.base.text import counted, labelled, plain, shape_text, table
-from gradscope.store import Result
+from gradscope.store import Stored
 
 _KINDS = {
     "dense": Text("dense"),
@@ -17,7 +18,7 @@ _KINDS = {
 }
 
 
-def shapes_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+def shapes_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
     entries = result.records["shapes"]
     explanations = [_explanation(entry) for entry in entries]
     marks = {text: f"[{i}]" for i, text in enumerate(dict.fromkeys(filter(None, explanations)), 1)}
@@ -39,9 +40,12 @@ def shapes_table(result: Result, width: int, full: bool) -> Iterator[RenderableT
         yield Text()
     if sizes := result.records.get("sizes"):
         yield plain(
-            f"Per-example gradients of {counted(sizes['rows'], 'example')} would take "
-            f"{size_text(sizes['full_bytes'])}, or {size_text(sizes['norms_bytes'])} "
-            "with --store norms."
+            Message(
+                "Per-example gradients of {} would take {}, or {} with {--store norms}.",
+                counted(sizes["rows"], "example"),
+                size_text(sizes["full_bytes"]),
+                size_text(sizes["norms_bytes"]),
+            )
         )
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gradscope.base.errors import listing, size_text
 from gradscope.base.text import counted, labelled, number, plain, shape_text, table
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.result import main_tensors, missing_tensors
 from gradscope.views.tuning import tuning_lines
 
@@ -20,7 +20,7 @@ MOST_ROWS = 40
 _SUBJECTS = {"intermediate": ("layer", "output"), "input": ("input", "shape")}
 
 
-def gradient_table(result: Result, width: int, full: bool) -> Iterator[RenderableType]:
+def gradient_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
     entries = main_tensors(result) + missing_tensors(result)
     if not entries:
         return

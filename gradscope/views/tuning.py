@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 from gradscope.base.text import number
-from gradscope.store import Result
+from gradscope.store import Stored
 
 
-def tuning_lines(result: Result) -> Iterator[str]:
+def tuning_lines(result: Stored) -> Iterator[str]:
     if clipped := result.records.get("clipped"):
         yield (
             f"{clipped['share']:.1%} of the examples were clipped to a norm of {clipped['norm']:g}."

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.lazy import BLOCK_VALUES, blocks
 
 Entry = dict[str, Any]
@@ -15,7 +15,7 @@ T = TypeVar("T")
 MOST_VALUES = 4_000_000  # read from one tensor
 
 
-def entries(result: Result, group: str) -> list[Entry]:
+def entries(result: Stored, group: str) -> list[Entry]:
     return [entry for entry in result.tensors if entry["group"] == group]
 
 

@@ -4,16 +4,17 @@ import inspect
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from mypy import api
 
 import gradscope
-from gradscope.base.public import as_keywords
+from gradscope.api.declaring import COMMANDS as DECLARED
 from gradscope.cli import COMMANDS
 from tests.building import classes, classifier, floats
 
 X, Y = floats(4), classes()
-FUNCTIONS = {c.callback.__name__: c for c in COMMANDS if c.name not in ("show", "report")}
+FUNCTIONS = {d.function.__name__: c for d in DECLARED for c in COMMANDS if c.name == d.name}
 
 
 @pytest.fixture(scope="module")
@@ -45,20 +46,27 @@ def test_a_type_checker_catches_a_misspelt_name_or_choice(monkeypatch, tmp_path)
     assert report.count("error:") == 3 and '"batch_size"?' in report, report
 
 
-@pytest.mark.parametrize(
-    ("flags", "keywords"),
-    [
-        ("Use --of class:true or --of output.", "Use of='class:true' or of='output'."),
-        ("a smaller --batch-size or --slice 0:4.", "a smaller batch_size= or slice='0:4'."),
-        ("--loss binary_crossentropy --from-logits", "loss='binary_crossentropy' from_logits=True"),
-        ("Give --code FILE.py:Name, or --trust.", "Give code='FILE.py:Name', or trust=True."),
-        ("add --scale 1/255 (--scale), not -o.", "add scale=1/255 (scale=), not output=."),
-        ("with --code to reach ' --x' in a--y.csv", "with code= to reach ' --x' in a--y.csv"),
-        ("Start one with `ray start --head`.", "Start one with `ray start --head`."),
-    ],
-)
-def test_flags_become_keywords(flags, keywords):
-    assert as_keywords(flags) == keywords
+def test_an_error_keeps_a_file_name_that_looks_like_a_flag(model, tmp_path):
+    np.savez(path := tmp_path / "run --x 1.npz", x=X)
+    with pytest.raises(gradscope.GradscopeError, match=r"(?s)run --x 1\.npz.*of='class:predicted'"):
+        gradscope.aggregate(model, path)
+
+
+def test_the_reference_lists_each_command_with_its_options():
+    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+    own, shared = page.split("\n## ")[:2]
+    rows = dict(re.findall(r"^\| `([\w-]+).*?` \|(.*)", own, re.M))
+    assert list(rows) == [command.name for command in COMMANDS]
+    everywhere = set()
+    for command in COMMANDS:
+        flags = {True: set(), False: set()}
+        for option in command.params:
+            spellings = {flag for flag in option.opts + option.secondary_opts if "--" in flag}
+            is_own = getattr(option, "section", "Options") == "Options"
+            flags[is_own or command.name == "report"] |= spellings
+        assert set(re.findall(r"`(--[\w-]+)", rows[command.name])) == flags[True], command.name
+        everywhere |= flags[False]
+    assert set(re.findall(r"`(--[\w-]+)", shared)) == everywhere
 
 
 def test_errors_name_keywords_in_python_alone(model):
@@ -68,7 +76,7 @@ def test_errors_name_keywords_in_python_alone(model):
     ):
         with pytest.raises(gradscope.GradscopeError, match="of='class:predicted'") as error:
             call()
-        assert "--" not in str(error.value) and "--of class:predicted" in error.value.with_flags
+        assert "--" not in str(error.value) and "--of class:predicted" in error.value.message
 
 
 @pytest.mark.parametrize(

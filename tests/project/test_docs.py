@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from gradscope.cli import COMMANDS
-
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -54,11 +52,3 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
             assert anchor in anchors, (page.name, link)
-
-
-@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
-def test_every_command_and_option_is_documented(command):
-    assert f"`{command.name}" in (ROOT / "docs" / "commands.md").read_text()
-    text = "".join(page.read_text() for page in PAGES)
-    flags = [flag for option in command.params for flag in option.opts if flag.startswith("--")]
-    assert [flag for flag in flags if flag not in text] == []

@@ -3,7 +3,7 @@
 import ast
 import subprocess
 import sys
-from importlib.util import resolve_name
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -11,30 +11,44 @@ import pytest
 from tests.views import results
 
 ROOT = Path(__file__).parents[2]
-LAYERS = """
-    cli display analysis run scope symbolic operators coupling caveats binding engine
-    data store models hdf5 device machine spec public progress text options errors
-""".split()  # noqa: SIM905
+FOLDERS = ["cli", "api", "views", "analysis", "run", "engine", "data", "store", "models", "base"]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.glob("gradscope/**/*.py")
+}
 
 
 def imported(path):
-    package = ".".join(path.relative_to(ROOT).parent.parts)
+    """Its modules of gradscope, also those inside functions and for type checkers."""
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+        if isinstance(node, ast.ImportFrom) and node.module in MODULES:
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
         elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
+            assert not node.level, path
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_those_below_it(layer):
-    files = [*ROOT.glob(f"gradscope/{layer}/**/*.py"), *ROOT.glob(f"gradscope/{layer}.py")]
-    above = tuple(f"gradscope.{name}." for name in LAYERS[: LAYERS.index(layer)])
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_imports_only_those_below_it(folder):
+    files = list(ROOT.glob(f"gradscope/{folder}/**/*.py"))
+    above = tuple(f"gradscope.{name}." for name in FOLDERS[: FOLDERS.index(folder)])
     wrong = [(f.name, name) for f in files for name in imported(f) if f"{name}.".startswith(above)]
-    # A result draws and prints itself, so its methods reach up when they are called.
-    wrong = [pair for pair in wrong if pair[0] != "result.py" or ".display." not in pair[1]]
     assert files and not wrong
+
+
+def test_no_imports_go_round_in_a_circle():
+    graph = {name: set(imported(path)) for name, path in MODULES.items()}
+    assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_every_module_and_test_lies_in_one_of_the_folders():
+    loose = {"__main__", "version"}
+    assert {name.split(".")[1] for name in MODULES if "." in name} == {*FOLDERS, *loose}
+    for test in ROOT.glob("tests/**/test_*.py"):
+        folder = test.parent.relative_to(ROOT / "tests")
+        assert folder.name == "project" or (folder.name and (ROOT / "gradscope" / folder).is_dir())
 
 
 @pytest.mark.parametrize(

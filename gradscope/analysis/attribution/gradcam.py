@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.engine import graphs
 from gradscope.engine.trace.structure import Structure
 from gradscope.models.dialect import is_float
@@ -55,8 +56,11 @@ def last_feature_map(structure: Structure) -> str:
     ]
     if not maps:
         raise GradscopeError(
-            "--gradcam found no convolution in the model.\nName a layer whose output has positions "
-            "and channels with --layer, or use: gradscope input --method integrated"
+            Message(
+                "{--gradcam} found no convolution in the model.\n"
+                "Name a layer whose output has positions and channels with {--layer=}, or use: "
+                "gradscope input {--method integrated}"
+            )
         )
     after = graphs.downstream(maps[-1:])
     return next(

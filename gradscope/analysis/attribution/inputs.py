@@ -1,10 +1,9 @@
 """`input`: each row's gradient at the model's inputs, and the attributions built on it."""
 
 import math
-import numbers
 import os
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -20,13 +19,12 @@ from gradscope.analysis.attribution.baseline import (
 from gradscope.analysis.attribution.moved import REQUEST, Mover, Points
 from gradscope.analysis.attribution.padding import Padding
 from gradscope.analysis.words import vocabularies
-from gradscope.base.errors import Doubt, GradscopeError, check_choice, check_count, listing
+from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.base.options import (
-    Attribution,
     Model,
     Options,
 )
-from gradscope.base.public import public
 from gradscope.data import Batch
 from gradscope.engine import graphs
 from gradscope.engine.request import Place, Results
@@ -35,42 +33,23 @@ from gradscope.run.job import Step
 from gradscope.run.loop import run
 from gradscope.run.reducers import Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
+from gradscope.store import Stored, Writer
 
 _TRIAL_ROWS, _JUDGED_ROWS = 4, 64
 
 
-@public
-def input_gradients(
-    model: Model,
-    data: object,
-    *,
-    method: Attribution = "gradient",
-    baseline: object = None,
-    steps: int | None = None,
-    noise: float | None = None,
-    **options: Unpack[Options],
-) -> Result:
-    """Row i is the gradient of example i's loss at its input, or an attribution of that loss.
-
-    Args:
-        method: The plain gradient, times the input, its mean over noisy copies, or integrated.
-        baseline: Where "integrated" starts: a number, "mean", an example, a dict, or a file.
-        steps: The noisy copies of "smoothgrad" (50), or the steps of "integrated" (as needed).
-        noise: The noise of "smoothgrad", as a share of each example's range. Default: 0.15.
-    """
-    check_choice("method", method, tuple(_METHODS))
-    check_count("steps", steps)
-    if noise is not None and not (isinstance(noise, numbers.Real) and 0 <= float(noise) < math.inf):
-        raise GradscopeError(f"--noise must be a number from 0 up, such as 0.15, not {noise!r}.")
-    given = {"baseline": baseline, "steps": steps, "noise": noise}
+def compute(model: Model, data: object, options: Options, method: str, **given: object) -> Stored:
     given = {name: value for name, value in given.items() if value is not None}
     for name in given:
         users = [known for known, kind in _METHODS.items() if name in kind.takes]
         if method not in users:
             raise GradscopeError(
-                f"--{name} does not apply to --method {method}.\n"
-                f"Leave it out, or use --method {' or '.join(users)}."
+                Message(
+                    "{--{}=} does not apply to {--method {}}.\nLeave it out, or use {--method {}}.",
+                    name,
+                    method,
+                    " or ".join(users),
+                )
             )
     return run(_METHODS[method], model, data, {"method": method, **given}, options)
 
@@ -143,8 +122,11 @@ class Moving(Inputs):
             )
         if has_hidden_mask(self.engine.structure.run):
             raise GradscopeError(
-                "the model masks its input inside a loop or an inner graph, where the mask "
-                "cannot be held fixed as the input moves.\nUse --method gradient or times-input."
+                Message(
+                    "the model masks its input inside a loop or an inner graph, where the mask "
+                    "cannot be held fixed as the input moves.\n"
+                    "Use {--method gradient} or times-input."
+                )
             )
         self._holds = self._may_change_masks()
         self.padding, batch = Padding(self.engine, self.program), setup.first(_TRIAL_ROWS)
@@ -232,8 +214,11 @@ class Integrated(Moving):
     ) -> None:
         if len(layers := setup.engine.objective.layers) > 1:
             raise GradscopeError(
-                f"integrated gradients explain one objective, but --of matches {listing(layers)}.\n"
-                "Name one layer."
+                Message(
+                    "integrated gradients explain one objective, but {--of=} matches {}.\n"
+                    "Name one layer.",
+                    listing(layers),
+                )
             )
         super().__init__(setup, method)
         self._steps, self._given = steps, baseline is not None
@@ -267,8 +252,11 @@ class Integrated(Moving):
         start = "the data's mean" if self._mean else "the baseline" if self._given else "zeros"
         if not self._given and (far := far_from_zero(self.setup, self.trial, self.padding)):
             writer.warn(
-                f"The baseline of zeros lies far outside the data in {listing(far, 4)}, so the "
-                "scores compare each row with one that never occurs. Use --baseline mean."
+                Message(
+                    "The baseline of zeros lies far outside the data in {}, so the scores compare "
+                    "each row with one that never occurs. Use {--baseline mean}.",
+                    listing(far, 4),
+                )
             )
         if self._given and self.embedded and not self._mean:
             start += ", read as token ids where the input is ids"
@@ -279,7 +267,7 @@ class Integrated(Moving):
         super().finish(writer, totals)
         if found.missed:
             advice = (
-                "Leave out --steps, and each row gets as many as it needs."
+                (Message("Leave out {--steps=}, and each row gets as many as it needs."))
                 if self._steps
                 else "Their input or objective is not finite, or the change is too small to judge."
             )
@@ -297,8 +285,10 @@ def _not_converged(row: int, error: float) -> str:
         seen = f"miss its objective's change by {error:.1%}"
     return (
         f"the integrated gradients of row {row} {seen}, and more steps did not help.\n"
-        "Try another --baseline, or use --method times-input. With --steps K, the sum over K "
-        "steps is given whatever its error."
+        + Message(
+            "Try another {--baseline=}, or use {--method times-input}. With {--steps K}, the sum "
+            "over K steps is given whatever its error."
+        )
     )
 
 

@@ -6,11 +6,11 @@ from gradscope.analysis.doctor.finding import Finding
 from gradscope.base.errors import Doubt
 from gradscope.base.options import Model, Options
 from gradscope.run.options import as_json, meaning
-from gradscope.store import Result, Writer
+from gradscope.store import Stored, Writer
 from gradscope.store.result import sources
 
 
-def as_result(doubt: Doubt, model: Model, data: object, options: Options) -> Result:
+def as_result(doubt: Doubt, model: Model, data: object, options: Options) -> Stored:
     files = {"model": model, "data": data}
     attrs: dict[str, object] = {"command": "doctor", "options": as_json(meaning(options))}
     attrs |= {

@@ -8,6 +8,7 @@ import numpy as np
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.doctor.tallies import quantile
+from gradscope.base.messages import Message
 from gradscope.data import Input, pixel_warning
 from gradscope.engine import graphs
 from gradscope.models.dialect import is_a, is_float
@@ -46,8 +47,12 @@ def _fault(
         return (
             f"It looks like unscaled pixels ({values.min():g} to {values.max():g}), and the model "
             "does not rescale them.",
-            "If the model was trained on values in 0-1, add --scale 1/255. To train it, start it "
-            "with Rescaling(1/255).",
+            (
+                Message(
+                    "If the model was trained on values in 0-1, add {--scale 1/255}. To train it, "
+                    "start it with Rescaling(1/255)."
+                )
+            ),
         )
     sizes = evidence.totals.get(("sizes", "input", spec.name))
     if sizes is None:
@@ -59,7 +64,12 @@ def _fault(
         return (
             "It is scaled twice: its values are at most 1, and the model's Rescaling layer "
             "divides them by over 100 again.",
-            "Give the model raw values: leave out --scale, or undo it with --scale 255.",
+            (
+                Message(
+                    "Give the model raw values: leave out {--scale=}, or undo it with {--scale "
+                    "255}."
+                )
+            ),
         )
     if not spec.rescales and typical > (LARGE_IMAGE if values.ndim >= 4 else LARGE):
         return (

@@ -18,19 +18,22 @@ from gradscope.analysis.doctor import (
     zero,
 )
 from gradscope.analysis.doctor.activations import Activations, relative_logs
+from gradscope.analysis.doctor.doubt import as_result
 from gradscope.analysis.doctor.evidence import Evidence, float_arrays, measured_weights, row_sizes
 from gradscope.analysis.doctor.finding import SEVERITIES
 from gradscope.analysis.doctor.tallies import Highest, RowSet, histogram
 from gradscope.analysis.samples import keep_samples
+from gradscope.base.errors import Doubt
 from gradscope.base.options import Model, Options
 from gradscope.data import Batch, logits_warning, pixel_warning
 from gradscope.data.advice import too_long_for_ctc
 from gradscope.engine.request import Request
 from gradscope.models.patterns import choose_weights
 from gradscope.run.job import Job, Step
+from gradscope.run.loop import run
 from gradscope.run.reducers import Size, Sum, Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Writer
+from gradscope.store import Stored, Writer
 
 # Causes come before their symptoms, and findings of one severity keep this order.
 _OF_MODEL = [losses.check, inputs.check, missing.check, units.check]
@@ -38,6 +41,13 @@ _OF_ROWS = [zero.check, through_time.check, outliers.check]
 _CHECKS = [non_finite.in_data, non_finite.check, *_OF_MODEL, *_OF_ROWS]
 _BATCH_CHECKS = [non_finite.in_data, batches.check, *_OF_MODEL]
 _SAMPLES_EACH = 12
+
+
+def compute(model: Model, data: object, options: Options) -> Stored:
+    try:
+        return run(Doctor, model, data, {}, options)
+    except Doubt as doubt:
+        return as_result(doubt, model, data, options)
 
 
 class Doctor(Job):

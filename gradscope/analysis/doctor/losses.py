@@ -8,6 +8,7 @@ from gradscope.analysis.doctor.anatomy import Anatomy, maker
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity
 from gradscope.analysis.doctor.tallies import Extent
+from gradscope.base.messages import Message
 from gradscope.data import Output
 from gradscope.models.dialect import logits_of
 
@@ -70,7 +71,9 @@ def _pairing(spec: Output, op: "tf.Operation", values: Extent) -> tuple[Severity
         return "warning", f"{message}. {rescue}", advice
     if spec.from_logits is False and not spec.activation:
         message = "The loss has from_logits=False, but the output ends in no softmax or sigmoid"
-        advice = "Compile the loss with from_logits=True. To try it here, add --from-logits."
+        advice = Message(
+            "Compile the loss with from_logits=True. To try it here, add {--from-logits}."
+        )
         if values.low < -_ROUNDING or values.high > 1 + _ROUNDING:
             span = f"{values.low:.3g} to {values.high:.3g}"
             return "error", f"{message}: its values, {span}, are clipped as probabilities.", advice

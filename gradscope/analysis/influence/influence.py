@@ -4,104 +4,38 @@ import os
 import weakref
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.analysis.influence.inner import inner_products
 from gradscope.analysis.influence.queries import for_query, open_queries
-from gradscope.analysis.influence.scoring import Scoring, Top, check_method, with_checkpoints
+from gradscope.analysis.influence.scoring import Scoring, Top
 from gradscope.analysis.influence.snapshots import Memo
 from gradscope.analysis.samples import keep_samples
-from gradscope.base.errors import GradscopeError, check_count, listing
-from gradscope.base.options import Influence as Method
+from gradscope.base.errors import listing
+from gradscope.base.messages import Message
 from gradscope.base.options import (
-    Keys,
-    Model,
-    Options,
-    Rows,
+    Patterns,
 )
-from gradscope.base.public import public
 from gradscope.data import Batch
 from gradscope.engine.request import Results
 from gradscope.engine.trace.objectives import Loss
-from gradscope.models.patterns import Patterns
 from gradscope.run.job import Step, as_arrays
-from gradscope.run.loop import run
 from gradscope.run.passes import Arrays, Passes
 from gradscope.run.reducers import Size, Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
+from gradscope.store import Writer
 
 _MOST_SCORES = 2**24  # in one step
 
 
-@public
-def influence(
-    model: Model,
-    data: object,
-    query: object = None,
-    *,
-    query_slice: str | slice | None = None,
-    query_rows: Rows | None = None,
-    query_split: str | None = None,
-    query_x: Keys | None = None,
-    query_y: Keys | None = None,
-    top: int = 5,
-    weights: Patterns = None,
-    checkpoints: Keys | None = None,
-    project: int | None = None,
-    method: Method = "dot",
-    damping: float | None = None,
-    **options: Unpack[Options],
-) -> Result:
-    """`result["scores"][q, i]` is positive where a step on example i lowers query q's loss.
-
-    `result.records["queries"]` lists the examples that most help and hurt each query.
-
-    Args:
-        query: The examples to explain, with their labels: a path or live data, as `data` is.
-        query_slice: As `slice`, for the query.
-        query_rows: As `rows`, for the query.
-        query_split: As `split`, for the query.
-        query_x: As `x`, for the query.
-        query_y: As `y`, for the query.
-        top: How many examples to list on each side.
-        checkpoints: Sum over these saved models or weights files (TracIn): a glob, or a list.
-        project: Compare random projections to this many numbers: approximate, and faster.
-        method: "dot" for plain inner products; "ekfac" or "cg" to divide by the curvature.
-        damping: Added to the curvature's eigenvalues. Default: twice their mean.
-    """
-    if query is None:
-        raise GradscopeError("there is no query. Give the rows to explain as query=(x, y).")
-    check_count("top", top)
-    check_count("project", project)
-    check_method(method, damping, project)
-    model, paths = with_checkpoints(model, checkpoints)
-    choice = {
-        "slice": query_slice,
-        "rows": query_rows,
-        "split": query_split,
-        "x": query_x,
-        "y": query_y,
-    }
-    arguments = {
-        "query": query,
-        **{f"query_{name}": value for name, value in choice.items()},
-        "top": top,
-        "weights": weights,
-        "checkpoints": paths,
-        "project": project,
-        "method": method,
-        "damping": damping,
-    }
-    return run(Influence, model, data, arguments, options)
-
-
 class Influence(Scoring):
     command = "influence"
-    cheaper = "Choose fewer queries with --query-slice, or fewer rows with --slice or --sample."
+    cheaper = Message(
+        "Choose fewer queries with {--query-slice=}, or fewer rows with {--slice=} or {--sample=}."
+    )
 
     def __init__(
         self,
@@ -238,14 +172,18 @@ class Influence(Scoring):
         ):
             for text in said:
                 if text not in known:
-                    say(f"In the query: {for_query(text)}")
+                    say("In the query: " + for_query(text))
         if len(bad := queries.index[np.isinf(helps.scores[:, 0])]):
             writer.warn(f"Every score is NaN or infinite for query {listing(bad)}.")
         if self._project:
             writer.warn(
-                f"The scores are approximate: gradients were projected to {self._project:,} "
-                f"numbers. A score's typical error is {self._project**-0.5:.1%} of the product of "
-                "the two gradients' norms. Leave out --project for exact ones."
+                Message(
+                    "The scores are approximate: gradients were projected to {:,} numbers. A "
+                    "score's typical error is {:.1%} of the product of the two gradients' norms. "
+                    "Leave out {--project=} for exact ones.",
+                    self._project,
+                    self._project ** (-0.5),
+                )
             )
         if not isinstance(self.engine.objective, Loss):
             writer.warn(

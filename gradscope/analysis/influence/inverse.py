@@ -14,6 +14,7 @@ from gradscope.analysis.curvature import operator_for, traces
 from gradscope.analysis.influence import ekfac
 from gradscope.analysis.influence.inner import dense_rows
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.engine.curvature.products import MOST_COLUMNS, width
 from gradscope.engine.request import Results
 from gradscope.run.operators import Penalty, not_finite, stand_in
@@ -74,8 +75,12 @@ class BySolving(Inverse):
         found, unfinished = cg(self._damped, row, rtol=_TOLERANCE, maxiter=_MOST_STEPS)
         if unfinished:
             raise GradscopeError(
-                f"conjugate gradients did not converge in {_MOST_STEPS:,} steps.\n"
-                f"A --damping above {self.damping:.3g} takes fewer."
+                Message(
+                    "conjugate gradients did not converge in {:,} steps.\n"
+                    "A {--damping=} above {:.3g} takes fewer.",
+                    _MOST_STEPS,
+                    self.damping,
+                )
             )
         return np.asarray(found)
 
@@ -118,7 +123,10 @@ def prepare(
             raise not_finite()
         if not (damping or mean > 0):
             raise GradscopeError(
-                "G's mean eigenvalue is not above zero, so it suggests no damping. Give --damping."
+                Message(
+                    "G's mean eigenvalue is not above zero, so it suggests no damping. Give "
+                    "{--damping=}."
+                )
             )
         return {("damping",): np.array(damping or DAMPING * mean)}
 
@@ -142,8 +150,10 @@ def prepare(
             return state | {("factor",): scipy.linalg.cholesky(matrix.T, True, overwrite_a=True)}
         except ValueError as error:
             raise GradscopeError(
-                f"the curvature is not positive with --damping {state['damping',]:.3g}. "
-                "Give a larger one."
+                Message(
+                    "the curvature is not positive with {--damping {:.3g}}. Give a larger one.",
+                    state["damping",],
+                )
             ) from error
 
     if method == "cg":

@@ -6,11 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message, as_message
+from gradscope.base.options import parse
 from gradscope.data import Data, DataOptions, Source, open_source
 from gradscope.data.alignment import Fields
 from gradscope.run.binding import preprocessor_of
-from gradscope.run.options import data_options, parse
+from gradscope.run.options import data_options
 from gradscope.run.setup import Setup
+
+_OWN = {name: f"query_{name}" for name in ("slice", "rows", "split", "x", "y")}
 
 
 def open_queries(setup: Setup, query: object, choice: dict[str, Any]) -> Data:
@@ -38,9 +42,11 @@ def open_queries(setup: Setup, query: object, choice: dict[str, Any]) -> Data:
             source.close()
             raise
     except GradscopeError as error:
-        message = f"in the query: {for_query(str(error))}"
-        if (setup.options["x"] or setup.options["y"]) and "--query-" not in message:
-            message += "\nIf its arrays have other names, give them with --query-x and --query-y."
+        message = "in the query: " + for_query(error.message)
+        if (setup.options["x"] or setup.options["y"]) and not message.options & {*_OWN.values()}:
+            message += Message(
+                "\nIf its arrays have other names, give them with {--query-x=} and {--query-y=}."
+            )
         error.args = (message,)
         raise
 
@@ -66,11 +72,9 @@ def _with_id(query: object, options: DataOptions, setup: Setup) -> Source:
     return open_source(query, replace(options, id=None))
 
 
-def for_query(message: str) -> str:
+def for_query(message: str) -> Message:
     """A reader's message, naming the options that apply to the query."""
-    for option in ("--slice", "--rows", "--split", "--x ", "--x.", "--y ", "--y."):
-        message = message.replace(option, f"--query-{option[2:]}")
-    return message
+    return as_message(message).renamed(_OWN)
 
 
 def _options(setup: Setup, query: object, choice: dict[str, Any]) -> DataOptions:

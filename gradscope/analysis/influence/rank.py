@@ -1,67 +1,17 @@
 """`rank`: the examples with the largest gradients, which are often mislabelled or unusual."""
 
-from typing import Unpack, get_args
-
 import numpy as np
 
-from gradscope.analysis.influence.scoring import Scoring, Top, check_method, with_checkpoints
+from gradscope.analysis.influence.scoring import Scoring, Top
 from gradscope.analysis.samples import keep_samples
-from gradscope.base.errors import GradscopeError, check_choice, check_count
-from gradscope.base.options import Influence, Keys, Model, Options, Ranking
-from gradscope.base.public import public
+from gradscope.base.options import Patterns
 from gradscope.data import Batch
 from gradscope.engine.request import Form, Results
-from gradscope.models.patterns import Patterns
 from gradscope.run.job import Step
-from gradscope.run.loop import run
 from gradscope.run.passes import Arrays
 from gradscope.run.reducers import Size, Totals
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
-
-
-@public
-def rank(
-    model: Model,
-    data: object,
-    *,
-    by: Ranking | None = None,
-    top: int = 20,
-    weights: Patterns = None,
-    checkpoints: Keys | None = None,
-    method: Influence = "dot",
-    damping: float | None = None,
-    **options: Unpack[Options],
-) -> Result:
-    """Score every example, and list the `top` highest in `result.records["top"]`.
-
-    Args:
-        by: The gradient's norm, its square summed over `checkpoints` (their default), or the loss.
-        top: How many examples to list.
-        checkpoints: Saved models or weights files from training: a glob, or a list.
-        method: "dot" for plain inner products; "ekfac" or "cg" to divide by the curvature.
-        damping: Added to the curvature's eigenvalues. Default: twice their mean.
-    """
-    by = by or ("norm" if checkpoints is None and method == "dot" else "self-influence")
-    check_method(method, damping)
-    if by != "self-influence" and method != "dot":
-        raise GradscopeError(f"--method {method} gives self-influence. Leave out --by.")
-    check_choice("by", by, get_args(Ranking))
-    check_count("top", top)
-    if by != "self-influence" and checkpoints is not None:
-        raise GradscopeError(
-            f"--by {by} uses the model's own weights, not --checkpoints.\nUse --by self-influence."
-        )
-    model, paths = with_checkpoints(model, checkpoints)
-    arguments = {
-        "by": by,
-        "top": top,
-        "weights": weights,
-        "checkpoints": paths,
-        "method": method,
-        "damping": damping,
-    }
-    return run(Rank, model, data, arguments, options)
+from gradscope.store import Writer
 
 
 class Rank(Scoring):

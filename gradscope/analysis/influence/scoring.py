@@ -3,18 +3,19 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
 from gradscope.analysis.influence.snapshots import Snapshots
-from gradscope.base.errors import GradscopeError, check_choice, check_positive, listing
-from gradscope.base.options import Influence
+from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
+from gradscope.base.options import Patterns
 from gradscope.engine.request import Curvature, Form, Request
 from gradscope.models.loading import copy_model, open_model
-from gradscope.models.patterns import Patterns, choose_weights
+from gradscope.models.patterns import choose_weights
 from gradscope.run.job import Job
 from gradscope.run.passes import Arrays, Passes
 from gradscope.run.reducers import Reducer, Size
@@ -23,15 +24,6 @@ from gradscope.store import Writer
 
 if TYPE_CHECKING:
     from gradscope.analysis.influence.inverse import Inverse
-
-
-def check_method(method: str, damping: float | None, project: int | None = None) -> None:
-    check_choice("method", method, get_args(Influence))
-    check_positive("damping", damping)
-    if method == "dot" and damping is not None:
-        raise GradscopeError("--damping needs --method ekfac or --method cg.")
-    if method != "dot" and project:
-        raise GradscopeError(f"--project cannot be used with --method {method}. Leave it out.")
 
 
 def with_checkpoints(model: Any, pattern: Any) -> tuple[Any, list[str] | None]:
@@ -104,8 +96,8 @@ class Scoring(Job):
         reasons = self.program.plan.remarks.no_gradient
         if len(reasons) == len(chosen):
             raise GradscopeError(
-                f"none of the chosen weights has a gradient ({chosen[0]}: {reasons[chosen[0]]}).\n"
-                "Choose others with --weights."
+                f"none of the chosen weights has a gradient ({chosen[0]}: "
+                f"{reasons[chosen[0]]}).\n" + Message("Choose others with {--weights=}.")
             )
         self._left_out |= reasons
 

@@ -14,14 +14,14 @@ from gradscope.analysis.training.stepping import own_random_state
 from gradscope.base.errors import GradscopeError
 from gradscope.base.options import (
     OptionsButOutput,
+    Patterns,
     Reduction,
+    parse,
 )
 from gradscope.base.public import keyword_errors, public
 from gradscope.base.spec import check_reduction
 from gradscope.models.dialect import Keras2Callback, batches_trained, steps_per_execution
 from gradscope.models.loading.building import is_whole
-from gradscope.models.patterns import Patterns
-from gradscope.run.options import parse
 from gradscope.run.setup import Setup
 
 

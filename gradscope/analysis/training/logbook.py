@@ -14,7 +14,7 @@ from gradscope.analysis.training.history import History, Row
 from gradscope.analysis.training.place import Place
 from gradscope.analysis.training.probe import Probe
 from gradscope.base.errors import GradscopeError
-from gradscope.base.public import as_keywords
+from gradscope.base.messages import with_keywords
 from gradscope.run.options import as_json, meaning
 from gradscope.store.layout import plain
 from gradscope.store.reader import command_of
@@ -168,7 +168,9 @@ class Logbook:
         for text in texts:
             if text not in self._said:
                 self._said.add(text)
-                warnings.warn(f"GradientLogger: {as_keywords(text)}", RuntimeWarning, stacklevel=2)
+                warnings.warn(
+                    f"GradientLogger: {with_keywords(text)}", RuntimeWarning, stacklevel=2
+                )
 
     @contextmanager
     def _tolerating(self, faults: bool) -> Iterator[None]:

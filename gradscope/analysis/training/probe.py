@@ -9,8 +9,8 @@ import tensorflow as tf
 from gradscope.analysis import describe
 from gradscope.analysis.aggregate import Aggregate
 from gradscope.analysis.chance import chance_loss
+from gradscope.base.options import Patterns
 from gradscope.engine.graphs import Traced
-from gradscope.models.patterns import Patterns
 from gradscope.run.reducers import Totals, merged
 from gradscope.run.setup import Setup
 from gradscope.store import Writer

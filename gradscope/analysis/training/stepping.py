@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.models import dialect, ports
 from gradscope.models.failures import explained
 from gradscope.models.forward import Forward, Hooks
@@ -46,7 +47,10 @@ def training_step(setup: Setup) -> Callable[[], None]:
     if engine.network.settings.of == "step":
         if options["loss"] is not None or options["from_logits"] is not None:
             raise GradscopeError(
-                "--steps trains with the model's own train_step and loss. Leave out --loss."
+                Message(
+                    "{--steps=} trains with the model's own train_step and loss. Leave out "
+                    "{--loss=}."
+                )
             )
         # Keras 3's train_on_batch would give the step three parts, where fit gives those there are.
         data = Forward(
@@ -74,5 +78,5 @@ def _stepped(step: Callable[[], object], rows: int) -> None:
         except tf.errors.ResourceExhaustedError as error:
             raise GradscopeError(
                 f"out of memory: a step trains on all {rows:,} rows as one batch.\n"
-                "Choose fewer with --slice or --sample."
+                + Message("Choose fewer with {--slice=} or {--sample=}.")
             ) from error

@@ -1,10 +1,8 @@
 """`track`: the gradient over a few training steps, or over a run's checkpoints."""
 
-import numbers
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Unpack
 
 import numpy as np
 
@@ -12,58 +10,35 @@ from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
 from gradscope.analysis.training.history import History
 from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state, training_step
-from gradscope.base.errors import GradscopeError, check_positive
+from gradscope.base.messages import Message
 from gradscope.base.options import (
     Keys,
     Model,
     Options,
+    Patterns,
     Reduction,
 )
-from gradscope.base.public import public
-from gradscope.base.spec import check_reduction
 from gradscope.engine.engine import Engine
 from gradscope.models.dialect import is_a
 from gradscope.models.loading import copy_model, load_weights_into, open_model
 from gradscope.models.optimizers import optimizers_of, own_learning_rate
-from gradscope.models.patterns import Patterns
-from gradscope.run.options import parse
 from gradscope.run.setup import Setup
-from gradscope.store import Result, Writer
+from gradscope.store import Stored, Writer
 
-_CHEAPER = "Leave out --keep-gradients, or choose fewer --weights."
+_CHEAPER = Message("Leave out {--keep-gradients}, or choose fewer {--weights=}.")
 
 
-@public
-def track(
+def compute(
     model: Model,
     data: object,
-    *,
-    steps: int | None = None,
-    checkpoints: Keys | None = None,
-    learning_rate: float | None = None,
-    keep_gradients: bool = False,
-    weights: Patterns = None,
-    reduction: Reduction = "mean",
-    **options: Unpack[Options],
-) -> Result:
-    """The aggregate gradient before and after each of some `steps`, or at each checkpoint.
-
-    A step is `train_on_batch` on all the rows, with the model's own optimiser and its state. The
-    work is done on a copy, so a live model is not changed.
-
-    Args:
-        steps: Train for this many steps.
-        checkpoints: Saved models or weights files, in place of `steps`: a glob, or a list.
-        learning_rate: Step with this rate in place of the optimiser's own rate or schedule.
-        keep_gradients: Keep the gradients, not only their statistics.
-        reduction: As in `aggregate`.
-    """
-    parsed = parse(options)
-    check_reduction(reduction)
-    _check_choice(steps, checkpoints, parsed["of"])
-    check_positive("learning-rate", learning_rate)
-    if learning_rate and not steps:
-        raise GradscopeError("--learning-rate is for --steps.")
+    options: Options,
+    steps: int | None,
+    checkpoints: Keys | None,
+    learning_rate: float | None,
+    keep_gradients: bool,
+    weights: Patterns,
+    reduction: Reduction,
+) -> Stored:
     paths = [] if checkpoints is None else find_checkpoints(checkpoints)
     labels = _labels(paths) if steps is None else [f"step {n}" for n in range(steps + 1)]
     arguments = {
@@ -74,11 +49,11 @@ def track(
         "weights": weights,
         "reduction": reduction,
     }
-    with own_random_state(parsed["seed"]):
+    with own_random_state(options["seed"]):
         if not isinstance(model, str | os.PathLike):
             model = copy_model(open_model(model).model)
         with (
-            Setup(model, data, parsed, optimizer=bool(steps), about_training=True) as setup,
+            Setup(model, data, options, optimizer=bool(steps), about_training=True) as setup,
             setup.writer(
                 "track", arguments, protect=checkpoint_files(paths), rows=len(labels)
             ) as writer,
@@ -89,15 +64,6 @@ def track(
                 probes = _at_steps(setup, steps, learning_rate, weights, reduction)
             _write(writer, probes, labels, keep_gradients, bool(steps))
             return writer.commit()
-
-
-def _check_choice(steps: Any, checkpoints: Any, of: str) -> None:
-    if (steps is None) == (checkpoints is None):
-        raise GradscopeError("give either --steps K or --checkpoints GLOB.")
-    if steps is not None and not (isinstance(steps, numbers.Integral) and int(steps) >= 0):
-        raise GradscopeError(f"--steps must be a whole number from 0 up, not {steps!r}.")
-    if steps and of not in ("loss", "step"):
-        raise GradscopeError("--steps follows the loss. Leave out --of, or use --checkpoints.")
 
 
 def _labels(paths: list[Path]) -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.base.spec import Input, Output
 from gradscope.data import keys, limits
 from gradscope.data.arrays import Array, Field, Group, MemoryArray, as_text
@@ -149,7 +150,11 @@ class Folder(Contents):
         folder = _split_folder(path, options)
         super().__init__(str(folder), options, resources)
         if folder != path:
-            self.log.note(f"using {folder} (--split chooses among {listing(_subfolders(path))})")
+            self.log.note(
+                Message(
+                    "using {} ({--split=} chooses among {})", folder, listing(_subfolders(path))
+                )
+            )
         self.classes = tuple(_subfolders(folder))
         found = [list(_files(folder / name)) for name in self.classes]
         groups = [[file for file in files if _is_image(file.name)] for files in found]
@@ -175,18 +180,22 @@ class Folder(Contents):
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         if self.options.x:
-            raise GradscopeError(f"--x does not apply to a folder of images, such as {self.name}.")
+            raise GradscopeError(
+                Message("{--x=} does not apply to a folder of images, such as {}.", self.name)
+            )
         pictures = Pictures(self.paths, inputs[0] if inputs else Input("input"), self.name, log)
         x = Field(f"the images in {self.name}", pictures, flat=True)
         names = Field(f"the paths in {self.name}", Paths(self.paths, self.root))
         names = self.field(self.options.id) if self.options.id else names
         if not outputs:
             return Selection(x, names=names)
-        y: Group | None = self.assign(self.options.y, outputs, "--y", self.field)
+        y: Group | None = self.assign(self.options.y, outputs, (Message("{--y=}")), self.field)
         if y is None and self.classes:
             label = f"the subfolders of {self.name}"
             y = Field(label, MemoryArray(self.labels), flat=True, classes=self.classes)
-        missing = f"{self.name} is in no subfolders named for classes. Give --y FILE.npy."
+        missing = Message(
+            "{} is in no subfolders named for classes. Give {--y FILE.npy}.", self.name
+        )
         return Selection(x, y, self.given_weights(), missing, names)
 
 

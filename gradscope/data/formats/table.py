@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.data import limits
 from gradscope.data.columns import Columns
 from gradscope.data.formats.layout import SEPARATORS, find_layout
@@ -35,7 +36,7 @@ class Table(Columns):
             shown = listing((repr(cell[:20]) for cell in layout.doubtful), most=5)
             raise Doubt(
                 f"the first row of {path} may be the columns' names, or data: {shown}.\n"
-                "Say which with --header or --no-header."
+                + Message("Say which with {--header} or {--no-header}.")
             )
         self.names = [name.encode(errors="replace").decode() for name in layout.names]
         self.kinds, self.has_header = layout.kinds, layout.has_header

@@ -14,6 +14,7 @@ from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import ops
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.engine import graphs
 from gradscope.models.dialect import is_float
 from gradscope.models.shadow import Shadows
@@ -71,8 +72,9 @@ def _registered(op: tf.Operation) -> Rule | None:
 
 def _refusal(op: tf.Operation) -> GradscopeError:
     return GradscopeError(
-        f"TensorFlow has no true derivative of the operation {op.type}, which the model's gradient "
-        "passes through, so the curvature is unknown.\nChoose --weights that come after it."
+        f"TensorFlow has no true derivative of the operation {op.type}, which the model's "
+        "gradient passes through, so the curvature is unknown.\n"
+        + Message("Choose {--weights=} that come after it.")
     )
 
 
@@ -89,7 +91,7 @@ def _if_linear(rule: Rule, op: tf.Operation, *gradients: tf.Tensor | None) -> Gr
     if kinds:
         raise GradscopeError(
             f"a custom gradient changes the gradient by the operation {min(kinds)}, so the model "
-            "has no curvature.\nChoose --weights that come after it."
+            "has no curvature.\n" + Message("Choose {--weights=} that come after it.")
         )
     return found
 

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.engine import graphs
 from gradscope.models import dialect
 from gradscope.models.dialect import is_float
@@ -98,8 +99,11 @@ def holding(network: Network, feed: Feed, hooks: Hooks, lookups: Collection[str]
         answer = next(answers, None)
         if answer is None or answer.op.type != output.op.type:
             raise GradscopeError(
-                "the model runs other operations at each call, so its mask cannot be held fixed.\n"
-                "Use --method gradient or times-input."
+                Message(
+                    "the model runs other operations at each call, so its mask cannot be held "
+                    "fixed.\n"
+                    "Use {--method gradient} or times-input."
+                )
             )
         return answer if answer.op in held else output
 

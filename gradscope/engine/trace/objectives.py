@@ -9,6 +9,7 @@ from typing import Literal
 import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.base.spec import Output, Signature
 from gradscope.engine import graphs
 from gradscope.engine.trace.encodings import Encodings
@@ -108,8 +109,11 @@ class Objective:
             sums.append(total)
         if not sums:
             raise GradscopeError(
-                f"--of {self.description} holds no floating-point values, so it has no gradient.\n"
-                "Choose an earlier layer with --of layer:NAME."
+                Message(
+                    "{--of {}} holds no floating-point values, so it has no gradient.\n"
+                    "Choose an earlier layer with {--of layer:NAME}.",
+                    self.description,
+                )
             )
         return tf.add_n(sums)
 
@@ -132,8 +136,11 @@ class Loss(Objective):
         self.description = "the model's compute_loss" if self.own else " + ".join(parts)
         if losses.overrides(model, "train_step"):
             self.warnings.append(
-                f"The model has its own train_step. These are gradients of {self.description}, "
-                "which may not be what that step minimises. For that, use --of step."
+                Message(
+                    "The model has its own train_step. These are gradients of {}, which may not be "
+                    "what that step minimises. For that, use {--of step}.",
+                    self.description,
+                )
             )
         known = all(loss is None or loss.kind != "other" for loss in self.losses)
         self.is_by_row = known and not (self.own or structure.has_own_terms)
@@ -225,8 +232,11 @@ class ClassScore(Objective):
         self.two_sided = self.width == 1
         if self.two_sided and output.activation != "sigmoid" and output.loss != "binary":
             raise GradscopeError(
-                "the model gives one number a row and is no classifier, so it has no classes.\n"
-                "Use --of output."
+                Message(
+                    "the model gives one number a row and is no classifier, so it has no "
+                    "classes.\n"
+                    "Use {--of output}."
+                )
             )
         classes = 2 if self.two_sided else self.width or 0
         if which not in ("predicted", "true") and not (which.isdecimal() and int(which) < classes):
@@ -347,8 +357,11 @@ def make_objective(structure: Structure) -> Objective:
         return LayerSum(structure, rest)
     if of != "output":
         raise GradscopeError(
-            f"--of cannot be '{of}'.\n"
-            "Use loss, step, output, class:predicted, class:true, class:K or layer:NAME."
+            Message(
+                "{--of=} cannot be '{}'.\n"
+                "Use loss, step, output, class:predicted, class:true, class:K or layer:NAME.",
+                of,
+            )
         )
     objective = Objective(structure)
     if any(found and found.activation == "softmax" for found in structure.endings):
@@ -357,7 +370,8 @@ def make_objective(structure: Structure) -> Objective:
 
 
 def _constant_sum(who: str) -> str:
-    return (
-        f"{who} ends in a softmax, which always sums to 1, so that sum's gradient is zero. "
-        "For a class's score use --of class:predicted."
+    return Message(
+        "{} ends in a softmax, which always sums to 1, so that sum's gradient is zero. For a "
+        "class's score use {--of class:predicted}.",
+        who,
     )

@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.base.spec import CROSSENTROPY
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import hdf5_format, is_keras2, library_of
@@ -37,7 +38,7 @@ def saved_loss(reviver: Reviver) -> dict[str, Any]:
     stored = {key: reviver.saved.training.get(key) for key in ("loss", "loss_weights")}
     if not stored["loss"]:
         return {}
-    fix = "Give the file that defines it with --code, or choose a loss with --loss."
+    fix = Message("Give the file that defines it with {--code=}, or choose a loss with {--loss=}.")
     with reviver.reviving(stored, "the saved loss could not be rebuilt", fix) as config:
         return {key: _revive(reviver, value) for key, value in config.items()}
 
@@ -58,8 +59,10 @@ def loss_doubts(reviver: Reviver) -> dict[Use, str]:
 
     def stated(loss: str) -> str:
         if is_single:
-            return f"--loss '{loss}'"
-        return f"{loss}, in a list with the loss of each output: --loss '[FIRST, SECOND]'"
+            return Message("{--loss '{}'}", loss)
+        return Message(
+            "{}, in a list with the loss of each output: {--loss '[FIRST, SECOND]'}", loss
+        )
 
     doubts = {}
     for use, kind, _, _ in lost:
@@ -74,10 +77,13 @@ def loss_doubts(reviver: Reviver) -> dict[Use, str]:
             f"State what training used. For the default, that is {stated(f'{kind}({call})')}"
         )
     for name in _bare_names(reviver, stored):
-        doubts[Use.LOSS] = (
-            f"{path} knows its loss only as {name!r}, which may be Keras's or a function of your "
-            f"own.\nFor yours, give the file that defines it with --code FILE.py. For Keras's, "
-            f"add {stated(name)}"
+        doubts[Use.LOSS] = Message(
+            "{} knows its loss only as {!r}, which may be Keras's or a function of your own.\n"
+            "For yours, give the file that defines it with {--code FILE.py}. For Keras's, add "
+            "{}",
+            path,
+            name,
+            stated(name),
         )
     return doubts
 
@@ -144,7 +150,7 @@ def saved_optimizer(reviver: Reviver) -> Any:
     stored = training.get("optimizer") or training.get("optimizer_config")
     if not stored:
         return None
-    fix = "Give the file that defines it with --code."
+    fix = Message("Give the file that defines it with {--code=}.")
     with reviver.reviving([stored], "the saved optimiser could not be rebuilt", fix) as (config,):
         if isinstance(config, dict) and "module" in config:
             optimizer = library.saving.deserialize_keras_object(config)
@@ -155,7 +161,7 @@ def saved_optimizer(reviver: Reviver) -> Any:
     if lost := reviver.watch.take():
         raise Doubt(
             f"{reviver.saved.path} does not hold {listing(lost)}, which the optimiser needs.\n"
-            "Name a function that returns the model compiled: --code FILE.py:Name"
+            + Message("Name a function that returns the model compiled: {--code FILE.py:Name}")
         )
     return optimizer
 
@@ -165,7 +171,9 @@ def compile_model(model: "keras.Model", loss: dict[str, Any], optimizer: "keras.
     library = library_of(model)
     if optimizer is None and is_keras2(library):
         optimizer = "sgd"  # it insists on one
-    with explained("the saved loss does not fit the model", "Choose a loss with --loss."):
+    with explained(
+        "the saved loss does not fit the model", (Message("Choose a loss with {--loss=}."))
+    ):
         library.Model.compile(model, optimizer=optimizer, jit_compile=False, **loss)
 
 

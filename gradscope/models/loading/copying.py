@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.models.loading.libraries import is_keras2, is_traced, library_of, private
 from gradscope.models.runtime import import_tensorflow
 
@@ -26,8 +27,10 @@ def copy_model(model: "keras.Model") -> Any:
     """An independent copy of a built model, with its weights, loss and optimiser state."""
     if any(is_traced(layer) for layer in model._flatten_layers()):
         raise GradscopeError(
-            "the model runs from a SavedModel's graph, so it cannot be copied.\n"
-            "Give its classes with --code."
+            Message(
+                "the model runs from a SavedModel's graph, so it cannot be copied.\n"
+                "Give its classes with {--code=}."
+            )
         )
     return _Copier(library_of(model)).run(model)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.models.loading import compiling, memory
 from gradscope.models.loading.arguments import Argument, records_only_defaults
 from gradscope.models.loading.building import (
@@ -39,9 +40,9 @@ from gradscope.models.loading.versions import masking_as_saved, refuse_keras1
 from gradscope.models.loading.weights import load_weights
 from gradscope.models.runtime import import_tensorflow
 
-_STATE_THE_MODEL = (
-    "Name a function that returns the model as it was trained: --code FILE.py:Name. "
-    "If training used the defaults, Name may be the model's class."
+_STATE_THE_MODEL = Message(
+    "Name a function that returns the model as it was trained: {--code FILE.py:Name}. If "
+    "training used the defaults, Name may be the model's class."
 )
 
 
@@ -86,13 +87,15 @@ def open_model(
     saved = read_saved(model)
     if code_path and code_path.suffix.lower() == ".json":
         if saved.layout.whole:
-            raise GradscopeError(f"{saved.path} is a whole model. Leave out --code {code_path}")
+            raise GradscopeError(
+                Message("{} is a whole model. Leave out {--code {}}", saved.path, code_path)
+            )
         saved, code_path = with_architecture(read_saved(saved.path), code_path), None
     elif not (name or saved.layout.whole or saved.architecture):
         if not (architecture := architecture_for(saved.path)):
             raise GradscopeError(
                 f"{saved.path} holds weights, but not the model that they belong to.\n"
-                "Name its class, or a function that returns it: --code FILE.py:Name"
+                + Message("Name its class, or a function that returns it: {--code FILE.py:Name}")
             )
         saved = with_architecture(saved, architecture)
     if not name and saved.layout is Layout.EXPORT:
@@ -268,8 +271,11 @@ class _Loader:
     def _note_traced_layers(self, model: Any) -> None:
         if traced := [x.name for x in model._flatten_layers() if is_traced(x)]:
             self.opened.notes.append(
-                f"{listing(traced)} ran from the saved graph, so layers inside cannot be reached. "
-                "Give the classes with --code to reach them."
+                Message(
+                    "{} ran from the saved graph, so layers inside cannot be reached. Give the "
+                    "classes with {--code=} to reach them.",
+                    listing(traced),
+                )
             )
 
     def _load(self, model: Any) -> None:
@@ -280,8 +286,13 @@ class _Loader:
                 raise
             seen = str(error).partition("\n")[0]
             raise Doubt(
-                f"{seen}\nThe file does not hold {listing(self.unsaved)}. Name a function that "
-                "returns the model as it was trained: --code FILE.py:Name"
+                Message(
+                    "{}\n"
+                    "The file does not hold {}. Name a function that returns the model as it was "
+                    "trained: {--code FILE.py:Name}",
+                    seen,
+                    listing(self.unsaved),
+                )
             ) from error
         self._compile(model)
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.models.loading.layouts import Layout, identify
 
 _SUFFIXES = (".json", ".h5", ".hdf5", ".index", ".weights")
@@ -21,8 +22,12 @@ def only_weights_for(architecture: Path) -> Path:
     found = weights_for(architecture)
     if not found:
         raise GradscopeError(
-            f"{architecture} describes a model's layers, but no weights file lies beside it.\n"
-            f"Give what save_weights() wrote as the model, with --code {architecture}"
+            Message(
+                "{} describes a model's layers, but no weights file lies beside it.\n"
+                "Give what save_weights() wrote as the model, with {--code {}}",
+                architecture,
+                architecture,
+            )
         )
     if len(found) > 1:
         raise Doubt(
@@ -41,7 +46,7 @@ def architecture_for(path: Path) -> Path | None:
         raise Doubt(
             f"{path} holds weights, and its name does not say which model they belong to. Beside "
             f"it: {listing(path.name for path in architectures)}.\n"
-            "Name the model with --code FILE.json, or with --code FILE.py:Name."
+            + Message("Name the model with {--code FILE.json}, or with {--code FILE.py:Name}.")
         )
     return None
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 
 _SAVE_AGAIN = "Save or copy the model again."
 _UNKNOWN_NAME = re.compile(
@@ -57,7 +58,7 @@ def undefined(name: str) -> GradscopeError:
     """The error for a custom class or function that no code defines."""
     return GradscopeError(
         f"the model uses {name.rpartition('>')[2]!r}, which is not part of Keras.\n"
-        "Give the Python file that defines it with --code FILE.py."
+        + Message("Give the Python file that defines it with {--code FILE.py}.")
     )
 
 

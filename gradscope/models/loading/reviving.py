@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gradscope.base.errors import Doubt, GradscopeError
+from gradscope.base.messages import Message
 from gradscope.models.loading import trust
 from gradscope.models.loading.arguments import Watch
 from gradscope.models.loading.layouts import Layout
@@ -49,7 +50,7 @@ class Reviver:
         saver = f"Keras {self.saved.keras}" if self.saved.keras else "an unknown version of Keras"
         fix = f"It was saved by {saver}, and this is Keras {library.__version__}."
         if self.code:
-            fix += " The classes given with --code must be as they were then."
+            fix += Message(" The classes given with {--code=} must be as they were then.")
         with self.reviving(self.saved.config, f"Keras could not rebuild {path}", fix) as config:
             if self.saved.layout is Layout.SAVED_MODEL:
                 if not self.trusted:
@@ -74,8 +75,11 @@ class Reviver:
                 if not (takes.varargs or "inputs" in takes.args):
                     raise Doubt(
                         f"{self.saved.path} holds the layers of {kind.__name__}, and not its "
-                        "arguments.\nLeave out --code, or name a function that returns the model "
-                        "as it was trained: --code FILE.py:Name"
+                        "arguments.\n"
+                        + Message(
+                            "Leave out {--code=}, or name a function that returns the model as it "
+                            "was trained: {--code FILE.py:Name}"
+                        )
                     )
 
     def _from_keras2_h5(self, config: dict[str, Any]) -> "keras.Model":

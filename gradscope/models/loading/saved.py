@@ -14,6 +14,7 @@ from typing import Any
 import h5py
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.models.loading import limits
 from gradscope.models.loading.layouts import CONFIG, METADATA, WEIGHTS, Layout, identify
 from gradscope.models.loading.libraries import keras_library, private
@@ -93,8 +94,11 @@ def with_architecture(weights: Saved, path: Path) -> Saved:
             if not inner.get("vocabulary") and not (saved.version == 2 and saved.checkpoint):
                 raise GradscopeError(
                     f"neither {path} nor {saved.path} holds the vocabulary of the layer "
-                    f"{inner.get('name')!r}.\nSave the whole model with model.save(), or name a "
-                    "function that returns it with its vocabulary: --code FILE.py:Name"
+                    f"{inner.get('name')!r}.\n"
+                    + Message(
+                        "Save the whole model with model.save(), or name a function that returns "
+                        "it with its vocabulary: {--code FILE.py:Name}"
+                    )
                 )
     return _uncompiled(saved)
 

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.models.loading.libraries import private
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.problems import undefined
@@ -38,7 +39,7 @@ _OUTSIDE = re.compile(r"PyFunc|^(Read|Write)File|MatchingFiles|ImmutableConst|Da
 def refuse_code(path: Path, what: str) -> GradscopeError:
     return GradscopeError(
         f"{path} holds code that would run on this machine: {what}.\n"
-        "If you trust whoever made the file, add --trust."
+        + Message("If you trust whoever made the file, add {--trust}.")
     )
 
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from gradscope.base.errors import GradscopeError, nearest
+from gradscope.base.messages import Message
 from gradscope.models.loading.libraries import is_keras2, library_of
 from gradscope.models.loading.problems import explained
 
@@ -30,7 +31,8 @@ def parse_code(spec: str | os.PathLike[str]) -> tuple[Path, str | None]:
     path = Path(file if named else text)
     if not os.path.isfile(path):
         raise GradscopeError(
-            f"the code file {path} does not exist.\nGive --code FILE.py, or --code FILE.py:Name."
+            f"the code file {path} does not exist.\n"
+            + Message("Give {--code FILE.py}, or {--code FILE.py:Name}.")
         )
     return path, name if named else None
 

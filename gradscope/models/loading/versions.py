@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.models.loading.libraries import is_keras2
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.saved import Saved
@@ -20,10 +21,12 @@ def refuse_keras1(saved: Saved) -> None:
     if saved.keras and version_numbers(saved.keras) < (2,):
         import_tensorflow()
         raise GradscopeError(
-            f"{saved.path} was saved by Keras {saved.keras}. Keras 1's layers cannot be rebuilt by "
-            f"this Keras, {importlib.import_module('keras').__version__}.\n"
-            "Write a function that returns the model, and load the file as its weights: "
-            "--code FILE.py:Name"
+            f"{saved.path} was saved by Keras {saved.keras}. Keras 1's layers cannot be rebuilt "
+            f"by this Keras, {importlib.import_module('keras').__version__}.\n"
+            + Message(
+                "Write a function that returns the model, and load the file as its weights: "
+                "{--code FILE.py:Name}"
+            )
         )
 
 

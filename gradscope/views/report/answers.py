@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradscope.base.text import shape_text
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views import charts, groups, plots
 from gradscope.views.curvature import stability, traces
 from gradscope.views.examples import Samples
@@ -24,7 +24,7 @@ _MOST_QUERIES = 6
 _EACH_SIDE = 5
 
 
-def findings(result: Result) -> Iterator[Html]:
+def findings(result: Stored) -> Iterator[Html]:
     if (found := result.records.get("findings")) is None:
         return
     samples, boxes = Samples(result), []
@@ -51,7 +51,7 @@ def findings(result: Result) -> Iterator[Html]:
     yield section("Findings", lead, boxes)
 
 
-def top_examples(result: Result) -> Iterator[Html]:
+def top_examples(result: Stored) -> Iterator[Html]:
     if not (top := result.records.get("top")):
         return
     by, samples = result.attrs.get("options", {}).get("by", "score"), Samples(result)
@@ -73,7 +73,7 @@ def top_examples(result: Result) -> Iterator[Html]:
     )
 
 
-def influences(result: Result) -> Iterator[Html]:
+def influences(result: Stored) -> Iterator[Html]:
     if not (queries := result.records.get("queries")):
         return
     samples, asked = Samples(result), Samples(result, "query_samples")
@@ -97,7 +97,7 @@ def influences(result: Result) -> Iterator[Html]:
     yield section("Influence", lead + _cut(len(boxes), len(queries), "queries"), boxes)
 
 
-def curvature(result: Result) -> Iterator[Html]:
+def curvature(result: Stored) -> Iterator[Html]:
     if result.attrs.get("command") == "curvature":
         figures = []
         for title, draw in (
@@ -115,7 +115,7 @@ def curvature(result: Result) -> Iterator[Html]:
         yield section("Eigenvalues and traces", stability(result), tag("div.grid", figures), listed)
 
 
-def comparison(result: Result) -> Iterator[Html]:
+def comparison(result: Stored) -> Iterator[Html]:
     if "groups/cosine" in result:
         figures = []
         for title, draw in (
@@ -127,7 +127,7 @@ def comparison(result: Result) -> Iterator[Html]:
         yield section("Cosines", groups.meaning(result), tag("div.grid", figures))
 
 
-def shapes(result: Result) -> Iterator[Html]:
+def shapes(result: Stored) -> Iterator[Html]:
     if not (found := result.records.get("shapes")):
         return
     rows = [

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views import charts
 from gradscope.views.examples import METHODS, Explained, Scored, explained, meaning, method_of
 from gradscope.views.markup import Html, digits, section, tag
@@ -15,7 +15,7 @@ from gradscope.views.report.cards import LARGE, caption
 _MOST_PICTURES, _MOST_WORDS = 40, 512
 
 
-def attributions(result: Result) -> Iterator[Html]:
+def attributions(result: Stored) -> Iterator[Html]:
     cards, pictures = [], 0
     for one in explained(result):
         if (pictures := pictures + len(one.maps) + 1) <= _MOST_PICTURES:

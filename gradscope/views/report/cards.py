@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views.examples import Sample, Samples, feature_names
 from gradscope.views.markup import Html, tag
 from gradscope.views.pictures import coloured, element
@@ -12,13 +12,13 @@ LARGE, SMALL = 160, 104  # pixels
 _MOST_PICTURES, _MOST_CHARACTERS, _MOST_VALUES = 3, 400, 30
 
 
-def card(result: Result, samples: Samples, record: Record, side: int, *more: str) -> Html:
+def card(result: Stored, samples: Samples, record: Record, side: int, *more: str) -> Html:
     record = {"name": samples.names.get(record["row"])} | record
     shown = list(_inputs(samples.inputs(record["row"]), side))
     return tag(f"div.card.{'small' * (side == SMALL)}", caption(result, record, *more), shown)
 
 
-def caption(result: Result, record: Record, *more: str) -> Html:
+def caption(result: Stored, record: Record, *more: str) -> Html:
     said = [
         tag(f"div.{'wrong' * (name == 'prediction' and is_wrong(record))}", f"{name} {text}")
         for name, text in facts(result, record).items()

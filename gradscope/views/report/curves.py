@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views import charts, plots
 from gradscope.views.markup import Html, figure, folded, section, table, tag
 from gradscope.views.values import entries, spaced
@@ -17,7 +17,7 @@ _BY_WEIGHT = {
 }
 
 
-def curves(result: Result) -> Iterator[Html]:
+def curves(result: Stored) -> Iterator[Html]:
     if "history/step" not in result or len(steps := np.asarray(result["history/step"], float)) < 2:
         return
     figures = []
@@ -43,7 +43,7 @@ def curves(result: Result) -> Iterator[Html]:
         yield section("Each weight", lead, tag("div.grid.small", figures), legend)
 
 
-def _labels(result: Result, steps: np.ndarray) -> Html | None:
+def _labels(result: Stored, steps: np.ndarray) -> Html | None:
     pairs = list(zip(steps.astype(int), result.records.get("labels") or [], strict=False))
     rows = spaced(pairs, _MOST_LABELS)
     return folded("What each step is", table(["step", "record"], rows)) if rows else None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.result import unexpanded
 from gradscope.views import charts
 from gradscope.views.markup import Html, digits, figure, folded, section, table, tag
@@ -48,7 +48,7 @@ class Sizes:
         return sizes
 
 
-def distributions(result: Result) -> Iterator[Html]:
+def distributions(result: Stored) -> Iterator[Html]:
     found = [
         entry
         for entry in result.tensors
@@ -69,7 +69,7 @@ def distributions(result: Result) -> Iterator[Html]:
     yield section("Distributions", lead, tag("div.grid.small", figures))
 
 
-def examples(result: Result) -> Iterator[Html]:
+def examples(result: Stored) -> Iterator[Html]:
     if "examples/loss" not in result or len(result["examples/loss"]) < FEWEST:
         return
     objective = objective_name(result)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradscope.base.errors import listing
 from gradscope.base.text import shape_text
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.result import missing_tensors
 from gradscope.views import charts, flow, plots
 from gradscope.views.markup import Html, digits, folded, section, table, tag
@@ -21,7 +21,7 @@ _BY_EXAMPLE = (
 )
 
 
-def gradient_flow(result: Result) -> Iterator[Html]:
+def gradient_flow(result: Stored) -> Iterator[Html]:
     if not (rows := flow.flow(result)):
         return
     found, group = [row.entry for row in rows], rows[0].entry["group"]
@@ -49,7 +49,7 @@ def _cells(row: flow.Norms) -> list[object]:
     ]
 
 
-def _remarks(result: Result, found: list[Entry]) -> Iterator[Html]:
+def _remarks(result: Stored, found: list[Entry]) -> Iterator[Html]:
     names: dict[str, list[str]] = {}
     for entry in found:
         if entry.get("note"):

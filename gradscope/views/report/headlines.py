@@ -6,7 +6,7 @@ import numpy as np
 
 from gradscope.base.errors import listing
 from gradscope.base.text import counted
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.views import flow
 from gradscope.views.curvature import eigenvalues, stability
 from gradscope.views.examples import Explained, explained, strength
@@ -17,7 +17,7 @@ from gradscope.views.scores import is_wrong, objective_name, row_title, value_te
 from gradscope.views.tuning import tuning_lines
 
 
-def headline(result: Result) -> str:
+def headline(result: Stored) -> str:
     for describe in (
         _findings,
         _top,
@@ -36,7 +36,7 @@ def headline(result: Result) -> str:
     return "No gradient."
 
 
-def _findings(result: Result) -> Iterator[str]:
+def _findings(result: Stored) -> Iterator[str]:
     if (found := result.records.get("findings")) is not None:
         serious = [f"{f['code']} in {f['where']}" for f in found if f["severity"] != "note"]
         yield (
@@ -46,7 +46,7 @@ def _findings(result: Result) -> Iterator[str]:
         )
 
 
-def _top(result: Result) -> Iterator[str]:
+def _top(result: Stored) -> Iterator[str]:
     if top := result.records.get("top"):
         by = result.attrs.get("options", {}).get("by", "score")
         yield f"Highest by {by}: {listing(map(row_title, top[:3]))}."
@@ -54,7 +54,7 @@ def _top(result: Result) -> Iterator[str]:
             yield f"The model disagrees with the label of {wrong} of the top {len(top)}."
 
 
-def _influence(result: Result) -> Iterator[str]:
+def _influence(result: Stored) -> Iterator[str]:
     for query in result.records.get("queries", [])[:2]:
         sides = [
             f"{row_title(query[side][0])} {side} most" for side in ("helps", "hurts") if query[side]
@@ -62,7 +62,7 @@ def _influence(result: Result) -> Iterator[str]:
         yield f"For {row_title(query)}, {' and '.join(sides) or 'nothing helps or hurts'}."
 
 
-def _attributions(result: Result) -> Iterator[str]:
+def _attributions(result: Stored) -> Iterator[str]:
     shown = list(explained(result))
     for one in shown[:2]:
         yield _example(one, " for its loss" * (objective_name(result) == "loss"))
@@ -83,7 +83,7 @@ def _example(one: Explained, subject: str) -> str:
     return f"{said}; the strongest scores{subject} are {strongest}." if strongest else f"{said}."
 
 
-def _history(result: Result) -> Iterator[str]:
+def _history(result: Stored) -> Iterator[str]:
     for path, name in (("history/loss", "mean loss"), ("history/global_norm", "gradient's norm")):
         if path in result and len(values := np.asarray(result[path], float)) > 1:
             moved = change(values[0], values[-1])
@@ -91,17 +91,17 @@ def _history(result: Result) -> Iterator[str]:
             yield f"The {name} went {ends}{moved and f' ({moved})'}."
 
 
-def _curvature(result: Result) -> Iterator[str]:
+def _curvature(result: Stored) -> Iterator[str]:
     if "stability" in result.records:
         yield from (eigenvalues(result), stability(result))
 
 
-def _groups(result: Result) -> Iterator[str]:
+def _groups(result: Stored) -> Iterator[str]:
     if "groups/cosine" in result:
         yield conflict(result)
 
 
-def _shapes(result: Result) -> Iterator[str]:
+def _shapes(result: Stored) -> Iterator[str]:
     if found := result.records.get("shapes"):
         kinds = [entry["kind"] for entry in found]
         names = {"dense": "dense", "indexed_slices": "IndexedSlices", "none": "None"}
@@ -109,7 +109,7 @@ def _shapes(result: Result) -> Iterator[str]:
         yield f"The gradients of {counted(len(found), 'weight')}: {', '.join(counts)}."
 
 
-def _flow(result: Result) -> Iterator[str]:
+def _flow(result: Stored) -> Iterator[str]:
     rows = flow.flow(result)
     if bad := [row.entry["name"] for row in rows if row.bad]:
         yield f"The gradient is not finite at {listing(bad, 3)}."

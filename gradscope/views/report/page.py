@@ -1,16 +1,10 @@
 """The page: a part for each result, made of the sections that its contents allow."""
 
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
-from gradscope import store
-from gradscope.base.errors import GradscopeError
-from gradscope.base.public import public
-from gradscope.store import Result
+from gradscope.store import Stored
 from gradscope.store.reader import intact
 from gradscope.store.result import holds_samples
 from gradscope.version import __version__
@@ -24,8 +18,6 @@ from gradscope.views.report.flow import gradient_flow
 from gradscope.views.report.headlines import headline
 from gradscope.views.report.sharing import shareable
 from gradscope.views.results import RENDERERS, heading
-
-Source = str | os.PathLike[str] | Result
 
 _ANSWERS = (
     answers.findings,
@@ -41,41 +33,14 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_REMARKS = 50
 
 
-@public
-def report(
-    results: Source | Iterable[Source],
-    output: str | os.PathLike[str] = "report.html",
-    *,
-    force: bool = False,
-    samples: bool = True,
-) -> Path:
-    """Write one HTML page.
-
-    Args:
-        results: Paths of result files, or Result objects.
-        output: The page. An earlier report there is replaced.
-        force: Replace the output even if it is not a gradscope report.
-        samples: Show the rows of the data that the results hold.
-    """
-    several = isinstance(results, Iterable) and not isinstance(results, str | Result)
-    given: list[Any] = list(results) if several else [results]  # type: ignore[arg-type]
-    if not given or not all(isinstance(one, str | os.PathLike | Result) for one in given):
-        raise GradscopeError("a report needs results: give their paths, or Result objects.")
-    path = Path(output).expanduser()
-    with ExitStack() as stack:
-        opened = [_opened(one, stack) for one in given]
-        saving.check(path, opened, force)
-        with charts.styled():
-            page = _page([shareable(result, samples) for result in opened])
+def write(results: list[Stored], path: Path, force: bool, samples: bool) -> None:
+    saving.check(path, results, force)
+    with charts.styled():
+        page = _page([shareable(result, samples) for result in results])
     saving.save(path, page)
-    return path
 
 
-def _opened(source: Source, stack: ExitStack) -> Result:
-    return source if isinstance(source, Result) else stack.enter_context(store.open(source))
-
-
-def _page(results: list[Result]) -> Html:
+def _page(results: list[Stored]) -> Html:
     style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
     head = [
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
@@ -102,12 +67,12 @@ def _page(results: list[Result]) -> Html:
     return Html(f"{saving.OPENING}{''.join(head)}</head>{tag('body', body)}</html>\n")
 
 
-def _title(result: Result) -> str:
+def _title(result: Stored) -> str:
     command = str(result.attrs.get("command", "Result"))
     return RENDERERS[command][0] if command in RENDERERS else command
 
 
-def _part(result: Result) -> Iterator[Html]:
+def _part(result: Stored) -> Iterator[Html]:
     title, *facts = (line.plain for line in heading(result, _title(result)))
     yield tag("h2", title)
     yield tag("p.lead", " · ".join([*facts, *([result.path.name] if result.path else [])]))
@@ -117,6 +82,6 @@ def _part(result: Result) -> Iterator[Html]:
         # Beside attributions, the spread of the gradients' sizes says nothing.
         for sections in _ANSWERS if explained else _ANSWERS + _STATISTICS:
             yield from sections(result)
-    notes = [tag("p.remark", text) for text in result.notes[:_MOST_REMARKS] if "--" not in text]
+    notes = [tag("p.remark", text) for text in result.notes[:_MOST_REMARKS]]
     rows = ([name, str(value)[:2000]] for name, value in result.attrs.items())
     yield folded("How it was computed", notes, table(["attribute", "value"], rows, "prose"))

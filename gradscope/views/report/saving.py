@@ -5,8 +5,9 @@ import secrets
 from pathlib import Path
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.store.reader import is_result
-from gradscope.store.result import Result, sources
+from gradscope.store.result import Stored, sources
 from gradscope.store.target import check_place, writing
 
 # Every report starts so, which is how an earlier one is told from the user's own page.
@@ -16,7 +17,7 @@ OPENING = (
 )
 
 
-def check(path: Path, results: list[Result], force: bool) -> None:
+def check(path: Path, results: list[Stored], force: bool) -> None:
     with writing(path):
         check_place(path, [file for result in results for file in sources(result.attrs)])
         if not path.exists():
@@ -24,14 +25,15 @@ def check(path: Path, results: list[Result], force: bool) -> None:
         if any(r.path and r.path.exists() and path.samefile(r.path) for r in results):
             raise GradscopeError(
                 f"the output {path} is a result that this report reads.\n"
-                "Choose another name with -o, such as report.html."
+                + Message("Choose another name with {-o=}, such as report.html.")
             )
         with path.open("rb") as file:
             if force or file.read(len(OPENING)) == OPENING.encode():
                 return
     what = "is a gradscope result" if is_result(path) else "exists and is not a gradscope report"
     raise GradscopeError(
-        f"{path} {what}.\nChoose another name with -o, or replace it with --force."
+        f"{path} {what}.\n"
+        + Message("Choose another name with {-o=}, or replace it with {--force}.")
     )
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from gradscope.store.layout import HOLDS_SAMPLES, About
-from gradscope.store.result import Result, edited, sources
+from gradscope.store.result import Stored, edited, sources
 
 Value = TypeVar("Value")
 
 
-def shareable(result: Result, samples: bool) -> Result:
+def shareable(result: Stored, samples: bool) -> Stored:
     # A note may spell a folder as the user did, or as Python does.
     given = [result.attrs.get(name) for name in ("model", "data")]
     folders = {os.path.dirname(path.rstrip("/")) for path in given if isinstance(path, str)}

@@ -1,0 +1,1 @@
+"""Each command, declared once: its signature, help and checks. It imports nothing heavy."""
