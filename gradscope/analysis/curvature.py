@@ -190,7 +190,7 @@ def _why_no_limit(setup: Setup, weights: Patterns) -> str | None:
         return "the model has several optimisers."
     if found and (why := optimizers.why_unbound(found[0])):
         return f"the model's optimiser, {type(found[0]).__name__}, {why}."
-    if engine.network.settings.of not in ("loss", "step"):
+    if not engine.network.settings.of.is_loss:
         return Message("training descends the loss, and {--of=} chose something else.")
     if not step and losses.overrides(model, "train_step"):
         return Message("the model has its own train_step. For that, use {--of step}.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 from gradscope.api.declaring import carry_out, command
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
-from gradscope.base.options import Flag, Keys, Model, Options, Reduction, Weights
+from gradscope.base.options import Flag, Keys, Model, Of, Options, Reduction, Weights
 
 if TYPE_CHECKING:
     from gradscope.api.result import Result
@@ -49,7 +49,7 @@ def track(
     """
     if (steps is None) == (checkpoints is None):
         raise GradscopeError(Message("give either {--steps K} or {--checkpoints GLOB}."))
-    if steps and options.get("of") not in (None, "loss", "step"):
+    if steps and not Of(options.get("of") or "loss").is_loss:
         raise GradscopeError(
             Message("{--steps=} follows the loss. Leave out {--of=}, or use {--checkpoints=}.")
         )

@@ -44,6 +44,7 @@ Ranking = Literal["norm", "self-influence", "loss"]
 Rows: TypeAlias = str | int | Sequence[int] | Sequence[str]
 
 
+_PLAIN_KINDS = "loss", "step", "output"
 Patterns: TypeAlias = str | Sequence[str] | None
 
 
@@ -82,6 +83,22 @@ _model, _data, _slice, _objective, _output, _scale = (
     partial(Flag, section=title)
     for title in ("Model", "Data", "Slice", "Objective", "Output", "Scale")
 )
+
+
+class Of(str):
+    """What --of says: a kind, and the class or the layers that it names."""
+
+    def __init__(self, text: object) -> None:
+        self.kind, colon, self.name = self.partition(":")
+        if self.kind not in (("class", "layer") if self.name else () if colon else _PLAIN_KINDS):
+            raise GradscopeError(
+                Message("{--of=} cannot be '{}'.\n", text)
+                + "Use loss, step, output, class:predicted, class:true, class:K or layer:NAME."
+            )
+        self.is_loss = self.kind in ("loss", "step")
+        self.by_name = self.kind == "class" and not (
+            self.name in ("predicted", "true") or self.name.isdecimal()
+        )
 
 
 class Progress(Protocol):

@@ -141,7 +141,7 @@ def output_losses(
         loss and OutputLoss(_adjusted(loss, from_logits, dtype), weight, dtype, activation)
         for (loss, weight), activation in zip(pairs, bare, strict=True)
     ]
-    if override is None and settings.of in ("loss", "step"):
+    if override is None and settings.of.is_loss:
         _check_saved(origin_of(model), losses, dialect.tree_of(model).flatten(outputs))
     if from_logits and not any(loss and loss.argument("from_logits") for loss in losses):
         raise GradscopeError(

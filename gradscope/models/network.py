@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gradscope.base.options import Of
 from gradscope.models.loading.origin import origin_of
 from gradscope.models.naming import Names
 
@@ -14,9 +15,12 @@ from gradscope.models.naming import Names
 Example: TypeAlias = tuple[np.ndarray, ...] | dict[str, np.ndarray]
 
 
+_LOSS = Of("loss")
+
+
 @dataclass(frozen=True)
 class Settings:
-    of: str = "loss"
+    of: Of = _LOSS
     loss: object = None
     from_logits: bool | None = None
     training: bool = False

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.messages import Message
+from gradscope.base.options import Of
 from gradscope.data import Input, Output, Signature, Source, synthetic
 from gradscope.data.arrays import as_text
 from gradscope.data.preprocessed import Preprocessor
@@ -40,8 +41,7 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
     elif now != declared:
         example = source.example(now)
     model, settings = opened.model, replace(settings, loss_problem=opened.loss_problem)
-    kind, _, name = str(settings.of).partition(":")
-    if source and kind == "class" and not (name in ("", "predicted", "true") or name.isdecimal()):
+    if source and settings.of.by_name:
         names = source.class_names(now, ports.first_output_name(model))
         return _for_class(model, example, settings, names)
     loss = losses.saved_loss(model) if settings.loss is None else settings.loss
@@ -75,7 +75,7 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
 def _for_class(
     model: keras.Model, example: Example, settings: Settings, names: tuple[str, ...]
 ) -> Engine:
-    if (name := as_text(settings.of.partition(":")[2])) not in names:
+    if (name := as_text(settings.of.name)) not in names:
         known = (
             f"The classes are {listing(names)}"
             if names
@@ -84,7 +84,7 @@ def _for_class(
         raise GradscopeError(
             f"there is no class '{name}'.\n{known}. Or use class:predicted, class:true or a number."
         )
-    of = f"class:{names.index(name)}"
+    of = Of(f"class:{names.index(name)}")
     engine = Engine(model, example, replace(settings, of=of, named=settings.of))
     if (count := engine.signature.outputs[0].classes) not in (None, len(names)):
         raise GradscopeError(
@@ -109,7 +109,7 @@ def preprocessor_of(model: keras.Model) -> Preprocessor | None:
 
 
 def _for_step(opened: Opened, example: Example, settings: Settings) -> Engine:
-    settings = replace(settings, of="step", training=True)
+    settings = replace(settings, of=Of("step"), training=True)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The structure of `inputs`")  # see the retry below

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
-from gradscope.base.options import DEFAULTS, Options, Progress
+from gradscope.base.options import DEFAULTS, Of, Options, Progress
 from gradscope.data import DataOptions
 from gradscope.models.network import Settings
 
@@ -26,7 +26,7 @@ def data_options(options: Options) -> DataOptions:
 
 def settings(options: Options) -> Settings:
     given = {name: value for name, value in options.items() if name in vars(Settings())}
-    return Settings(**given)  # type: ignore[arg-type]
+    return Settings(**given | {"of": Of(options["of"])})  # type: ignore[arg-type]
 
 
 def progress_of(options: Options) -> Progress | None:
@@ -40,8 +40,7 @@ def meaning(options: Options) -> dict[str, object]:
 
 def unused(options: Options, command: str, live_model: bool, has_data: bool) -> list[str]:
     """A warning for each option that was given, and that this run cannot use."""
-    of = options["of"]
-    descends = of in ("loss", "step")
+    of = Of(options["of"])
     has_lists = options["classes"] is not None or options["vocabulary"] is not None
     cases = [
         (
@@ -60,12 +59,12 @@ def unused(options: Options, command: str, live_model: bool, has_data: bool) -> 
         (not (has_data or has_lists), "encoding", "no text is read"),
         (options["output"] is None, "force", "no file is written"),
         (
-            not descends,
+            not of.is_loss,
             "sample_weight class_weight",
             (Message("{--of {}} has no sample weights", of)),
         ),
         (
-            of == "output" or of.startswith("layer:"),
+            of.kind in ("output", "layer"),
             "loss from_logits",
             (Message("{--of {}} has no loss", of)),
         ),

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError, check_choice
 from gradscope.base.messages import with_keywords
-from gradscope.base.options import Flag, Matrix, Model, Patterns, Reduction
+from gradscope.base.options import Flag, Matrix, Model, Of, Patterns, Reduction
 from gradscope.base.public import keyword_errors, public
 from gradscope.base.spec import check_reduction
 from gradscope.data import DataOptions, check_batch, open_source
@@ -82,7 +82,7 @@ class Scope:
     ) -> None:
         """Nothing is traced until a method is called."""
         self._opened = open_model(model, code=code, trust=trust)
-        self._settings = Settings(of, loss, from_logits, training, seed)
+        self._settings = Settings(Of(of), loss, from_logits, training, seed)
         self._choice = weights, include_frozen
         self._weights: tuple[tuple[str, ...], dict[str, str]] | None = None
         self._engines: dict[Hashable, Engine] = {}

@@ -10,7 +10,7 @@ import numpy as np
 from gradscope.base.text import number
 from gradscope.store import Stored
 from gradscope.views.pictures import as_image
-from gradscope.views.scores import Record
+from gradscope.views.scores import Record, objective_name
 from gradscope.views.values import Entry, entries, spaced
 
 METHODS = {
@@ -217,7 +217,7 @@ def meaning(result: Stored) -> str:
     """What the sign of a score says."""
     method, objective = method_of(result), str(result.attrs.get("objective"))
     target = (
-        "that class's score" if objective.startswith("class:") else f"the objective, {objective}"
+        "that class's score" if objective_name(result) == "score" else f"the objective, {objective}"
     )
     if method == "gradcam":
         return "Red marks the places that count in favour."

@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from gradscope.base.errors import listing
+from gradscope.base.options import Of
 from gradscope.base.text import number, plain, table
 from gradscope.store import Stored
 
@@ -99,8 +100,8 @@ def caption(result: Stored, record: Record) -> str:
 
 
 def objective_name(result: Stored) -> str:
-    of = result.attrs.get("options", {}).get("of", "loss")
-    return "loss" if of in ("loss", "step") else "score" if of.startswith("class:") else "objective"
+    of = Of(result.attrs.get("options", {}).get("of", "loss"))
+    return "loss" if of.is_loss else "score" if of.kind == "class" else "objective"
 
 
 def value_text(value: Any) -> str:

@@ -7,12 +7,12 @@ import tensorflow as tf
 from keras import layers
 from keras.optimizers import SGD
 from scipy.sparse.linalg import aslinearoperator
-from tests.engine.test_second_derivatives import difference, slope
 
 import gradscope
 from gradscope.analysis.curvature import eigenvalues
 from gradscope.models.optimizers import schedule_of
 from tests.building import floats, shaken
+from tests.engine.curvature.test_second_derivatives import difference, slope
 
 X, Y = floats(2, rows=8), floats(1, rows=8, seed=1)
 

@@ -346,23 +346,10 @@ class LayerSum(Objective):
 
 def make_objective(structure: Structure) -> Objective:
     of = structure.network.settings.of
-    kind, _, rest = str(of).partition(":")
-    if of == "loss":
-        return Loss(structure)
-    if of == "step":
-        return Step(structure)
-    if kind == "class" and rest:
-        return ClassScore(structure, rest)
-    if kind == "layer" and rest:
-        return LayerSum(structure, rest)
-    if of != "output":
-        raise GradscopeError(
-            Message(
-                "{--of=} cannot be '{}'.\n"
-                "Use loss, step, output, class:predicted, class:true, class:K or layer:NAME.",
-                of,
-            )
-        )
+    if of.is_loss:
+        return Loss(structure) if of == "loss" else Step(structure)
+    if of.name:
+        return (ClassScore if of.kind == "class" else LayerSum)(structure, of.name)
     objective = Objective(structure)
     if any(found and found.activation == "softmax" for found in structure.endings):
         objective.warnings.append(_constant_sum("The model"))

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import gradscope
 from gradscope import GradscopeError
 from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
-from gradscope.cli.track import track as command
+from gradscope.cli import main
 from tests import oracle
 from tests.analysis.training import support
 
@@ -73,7 +73,7 @@ def test_the_command_steps_with_the_saved_optimiser_state(tmp_path):
     folder = SAMPLES / "two_inputs"
     files = [str(folder / "model.keras"), str(folder / "data.npz")]
     arguments = ["--steps", "1", "--slice", ":6", "--keep-gradients", "--json"]
-    done = CliRunner().invoke(command, [*files, *arguments, "-o", str(tmp_path / "r.h5")])
+    done = CliRunner().invoke(main, ["track", *files, *arguments, "-o", str(tmp_path / "r.h5")])
     assert json.loads(done.stdout)["labels"] == ["step 0", "step 1"]
     model, arrays = keras.models.load_model(files[0]), np.load(files[1])
     data = [{k: arrays[k][:6] for k in keys} for keys in (("series", "features"), ("main", "aux"))]
