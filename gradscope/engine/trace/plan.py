@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
+from gradscope.base.messages import Message
 from gradscope.engine import graphs
 from gradscope.engine.curvature import products as curvature
 from gradscope.engine.factors.terms import Gradient
@@ -24,7 +25,7 @@ from gradscope.models.step import Descent
 
 @dataclass(frozen=True)
 class Remarks:
-    no_gradient: dict[str, str] = field(default_factory=dict)  # the reason, by weight
+    no_gradient: dict[str, Message] = field(default_factory=dict)  # the reason, by weight
     formed: dict[str, str] = field(default_factory=dict)  # why a weight has no cheaper factors
     sparse: set[str] = field(default_factory=set)  # weights for which TensorFlow has IndexedSlices
     missing: dict[Place, str] = field(default_factory=dict)
@@ -63,7 +64,7 @@ def make_plan(
         for name in request.weights:
             if name not in found:
                 remarks.no_gradient.setdefault(
-                    name, "unused: the train_step takes no gradient for it"
+                    name, reasons.unused("the train_step takes no gradient for it")
                 )
         at_sites = _at_sites(run, sites, values, remarks)
         return replace(results, loss=loss, gradients=gradients, sites=at_sites, clip=feed.clip)

@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from gradscope.base.messages import Message
 from gradscope.engine import graphs
 from gradscope.engine.trace.writes import Writes
 from gradscope.models.dialect import is_float
@@ -22,23 +23,34 @@ _CUTS = {
 
 def why_none(
     run: Forward, sources: list[tf.Tensor], value: tf.Tensor, tape: tf.GradientTape | None = None
-) -> str:
+) -> Message:
+    """Its code is "unused", "assigned", "stop-gradient" or, for any other cut, "step"."""
     if not any(source.consumers() or any(source is o for o in run.outputs) for source in sources):
-        return "unused: the forward pass never reads it"
+        return unused("the forward pass never reads it")
     between = graphs.downstream(sources) & graphs.upstream([value])
     if not between and (op := _assignment_between(run, sources, value)):
-        return f"{ASSIGNED} {_where(run, op)}"
+        return Message("{} {}", ASSIGNED, _where(run, op), code="assigned")
     if not between:
-        return "unused: nothing that it feeds reaches the objective"
+        return unused("nothing that it feeds reaches the objective")
     own = {source.op for source in sources}
     blocking = {op for op in between - own if graphs.blocks_gradient(op)}
     # The last one that the gradient would reach: Keras's argmax begins with a comparison.
     for op in reversed(run.graph.get_operations()):
         if op in blocking and own & graphs.upstream(op.inputs, without=blocking):
-            return f"cut by {_CUTS.get(op.type, f'the operation {op.type}')} {_where(run, op)}"
+            cause = _CUTS.get(op.type, f"the operation {op.type}")
+            code = "stop-gradient" if op.type == "StopGradient" else "step"
+            return _cut(f"{cause} {_where(run, op)}", code)
     if tape and tf.gradients(value, sources)[0] is not None:
-        return "cut by the train_step, whose tape does not record all the way from it to the loss"
-    return "cut by an operation that TensorFlow cannot differentiate"
+        return _cut("the train_step, whose tape does not record all the way from it to the loss")
+    return _cut("an operation that TensorFlow cannot differentiate")
+
+
+def unused(why: str) -> Message:
+    return Message("unused: {}", why, code="unused")
+
+
+def _cut(cause: str, code: str = "step") -> Message:
+    return Message("cut by {}", cause, code=code)
 
 
 def _assignment_between(
