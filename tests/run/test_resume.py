@@ -35,7 +35,7 @@ def resumed(function, files=FILES, **options):
 def test_a_process_killed_again_and_again_gives_the_unbroken_result(tmp_path):
     save_problem(tmp_path, 4000)
     expected = gradscope.per_example(*FILES, batch_size=2, output="unbroken.h5")
-    gradscope.aggregate(*FILES, slice="0:4", output="out.h5").close()
+    gradscope.per_example(*FILES, slice="0:4", output="out.h5").close()
     earlier = Path("out.h5").read_bytes()
     command = "per-example", *FILES, "--batch-size=2", "-o", "out.h5"
 
