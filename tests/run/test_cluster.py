@@ -146,7 +146,7 @@ def test_the_other_node_takes_over_from_a_lost_one(cluster, tmp_path, monkeypatc
 
 
 def test_local_workers_are_quiet_keep_to_loopback_and_leave_nothing(tmp_path):
-    save_problem(tmp_path, 8000)
+    save_problem(tmp_path, 3000)
     command = "aggregate", *FILES, "--batch-size=2", "-o", "out.h5", "--workers=2"
     process = start(*command, process_group=0)
     wait_until(Path(".out.h5.partial/checkpoint").exists, process)
