@@ -54,8 +54,6 @@ def _order(field: Field, other: Field) -> list[int]:
     raise GradscopeError(
         f"{field.label}: the training data has other columns. It alone has "
         f"{listing(lacking) or 'none'}, and the query alone has {listing(more) or 'none'}.\n"
-        + Message(
-            "Name the columns alike, each once, or give them in order with {--query-x=} or "
-            "{--query-y=}."
-        )
+        "Name the columns alike, each once, "
+        + Message("or give them in order with {--query-x=} or {--query-y=}.")
     )

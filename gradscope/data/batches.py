@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
+from gradscope.base.messages import Message, Option
 from gradscope.base.spec import Batch, Input, Output, Signature
 from gradscope.data.advice import logits_warning, pixel_warning, warn_non_finite
 from gradscope.data.arrays import BLOCK_BYTES, Array, Field, is_text
@@ -41,13 +41,8 @@ def reading(name: str) -> Iterator[None]:
     except OSError as error:
         raise GradscopeError(f"cannot read {name}: {error.strerror or error}.") from error
     except MemoryError as error:
-        raise GradscopeError(
-            Message(
-                "there is not enough memory to read {}. Try a smaller {--batch-size=} or "
-                "{--slice=}.",
-                name,
-            )
-        ) from error
+        fix = Message("Try a smaller {--batch-size=} or {--slice=}.")
+        raise GradscopeError(f"there is not enough memory to read {name}. " + fix) from error
 
 
 @dataclass(frozen=True)
@@ -161,15 +156,10 @@ class Data:
         self.log, self._scale, self._live = log, scale, live
         spec = signature.outputs[chosen] if signature.outputs else None
         if given and spec and spec.classes:
-            check_classes((Message("{--classes=}")), given, spec.classes)
+            check_classes(Option("classes"), given, spec.classes)
             if len(given) < spec.classes:
-                log.warn(
-                    Message(
-                        "{--classes=} names only the first {} of {} classes.",
-                        len(given),
-                        spec.classes,
-                    )
-                )
+                counts = f"{len(given)} of {spec.classes}"
+                log.warn(Message("{--classes=} names only the first {} classes.", counts))
         self._x = input_adapters(x, signature.inputs, scale)
         self._y = _output_adapters(y, signature, adapt_labels)
         self._weights = _output_adapters(weights, signature, adapt_weights)

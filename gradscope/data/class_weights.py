@@ -37,22 +37,16 @@ def class_weighted(
     """The sample weights of each output, times those of its classes."""
     labelled = [(n, field) for n, field in enumerate(labels) if field]
     if len(labelled) != 1:
-        raise GradscopeError(
-            Message(
-                "{--class-weight=} needs labels for one output, as in fit, and {} have them.\n"
-                "Give {--sample-weight=} in its place.",
-                len(labelled),
-            )
+        raise _refused(
+            f"needs labels for one output, as in fit, and {len(labelled)} have them.\n"
+            + Message("Give {--sample-weight=} in its place.")
         )
     [(position, field)], found = labelled, list(weights)
     spec, given = outputs[position], found[position]
     if spec.loss == "sparse" and math.prod(field.array.shape[1:]) > 1:
-        raise GradscopeError(
-            Message(
-                "{--class-weight=} needs one class a row, and {} has several.\n"
-                "Give a weight for each step with {--sample-weight=}.",
-                field.label,
-            )
+        raise _refused(
+            f"needs one class a row, and {field.label} has several.\n"
+            + Message("Give a weight for each step with {--sample-weight=}.")
         )
     table = _balanced(field.array) if wanted == "balanced" else _given(wanted, field, spec)
     names = field.classes or ()
@@ -61,6 +55,10 @@ def class_weighted(
     array = Weighted(field.array, table, given.array if given else None)
     found[position] = Field("the class weights", array, flat=True)
     return found
+
+
+def _refused(why: str) -> GradscopeError:
+    return GradscopeError(Message("{--class-weight=} {}", why))
 
 
 def _classes(labels: np.ndarray) -> np.ndarray:
@@ -93,17 +91,12 @@ def _given(wanted: ClassWeight, labels: Field, spec: Output) -> dict[int, float]
         except ValueError:
             name, weight = "", math.nan
         if not (name and 0 <= weight < math.inf):
-            raise GradscopeError(
-                Message(
-                    "{--class-weight=} cannot be {!r}.\n"
-                    "Give 'balanced', or classes with weights from 0 up, as in '0=0.5,2=7'.",
-                    wanted,
-                )
+            raise _refused(
+                f"cannot be {wanted!r}.\n"
+                "Give 'balanced', or classes with weights from 0 up, as in '0=0.5,2=7'."
             )
         if name not in names and not (name.isdecimal() and int(name) < count):
             known = f" The classes are {listing(names)}." if names else ""
-            raise GradscopeError(
-                Message("{--class-weight=} names {!r}, which is no class.{}", name, known)
-            )
+            raise _refused(f"names {name!r}, which is no class.{known}")
         table[names.index(name) if name in names and isinstance(key, str) else int(name)] = weight
     return table

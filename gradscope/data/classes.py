@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
-from gradscope.base.messages import Message
+from gradscope.base.messages import Message, Option
 from gradscope.base.spec import Output
 from gradscope.data import limits
 from gradscope.data.arrays import Array, Field, as_text, is_text
@@ -24,12 +24,8 @@ def _numbered(field: Field) -> Field:
         seen.update(values.ravel().tolist())
         if len(seen) > limits.CLASSES:
             raise GradscopeError(
-                Message(
-                    "{} holds over {:,} different texts, the limit for class names. Choose the "
-                    "labels with {--y=}.",
-                    field.label,
-                    limits.CLASSES,
-                )
+                f"{field.label} holds over {limits.CLASSES:,} different texts, the limit for class "
+                + Message("names. Choose the labels with {--y=}.")
             )
     names = tuple(sorted({as_text(name) for name in seen} - {""}))
     return replace(field, array=Coded(field.array, names, field.label), classes=names)
@@ -65,12 +61,8 @@ class OneHot(Array):
 
 class Renumbered(Array):
     def __init__(self, array: Array, numbers: list[int]) -> None:
-        self.array, self.numbers, self.shape, self.dtype = (
-            array,
-            np.array(numbers),
-            array.shape,
-            array.dtype,
-        )
+        self.array, self.numbers = array, np.array(numbers)
+        self.shape, self.dtype = array.shape, array.dtype
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self.numbers[self.array.take(rows)].astype(self.dtype)
@@ -112,10 +104,10 @@ def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log:
     return replace(field, classes=field.classes or names, ordered=field.ordered or bool(names))
 
 
-def check_classes(label: str, names: tuple[str, ...], expected: int) -> None:
-    counts = f"{label} names {len(names)} classes, but the model has {expected}"
+def check_classes(label: str | Option, names: tuple[str, ...], expected: int) -> None:
     if len(names) > expected:
         raise GradscopeError(
-            f"{counts}: {listing(map(repr, names))}.\n"
+            Message("{} names {} classes, but the model has {}: ", label, len(names), expected)
+            + f"{listing(map(repr, names))}.\n"
             "Look for a misspelt name, or give class numbers as labels."
         )

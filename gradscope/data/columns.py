@@ -20,6 +20,7 @@ from gradscope.data.options import parse_slice, rows_needed
 from gradscope.data.totals import LAST_ROWS, Summary, find_subtotal, find_summary
 
 Choice = dict[str, list[int]]  # the columns for each name; "" when the user gave none
+_INPUTS, _LABELS = Message("{--x COLUMN}"), Message("{--y COLUMN}")
 
 
 class Columns(Contents, Grid):
@@ -72,14 +73,12 @@ class Columns(Contents, Grid):
             return selection
         if weights:
             log.note(f"sample weights: {self.label(weights)}")
-        labels = self.assign(y_files, outputs, (Message("{--y=}")), self.field) or self._labels(
-            y, labelled, rows
-        )
+        labels = self.assign(y_files, outputs, "y", self.field) or self._labels(y, labelled, rows)
         return replace(
             selection,
             y=labels,
             weights=number_field(self, weights, rows) if weights else self.given_weights(),
-            no_labels=f"no column of {self.name} is marked as the labels.\n{self._offer('--y')}",
+            no_labels=f"no column of {self.name} is marked as the labels.\n" + self._offer(_LABELS),
         )
 
     @cached_property
@@ -107,22 +106,16 @@ class Columns(Contents, Grid):
             return summary.start
         if stop is None or stop > length:
             raise Doubt(
-                Message(
-                    "row {} of {} {}, so it may not be data.\n"
-                    "Leave it out with {--slice 0:{}}, or keep it with {--slice 0:{}}.",
-                    summary.start,
-                    self.name,
-                    summary.sign,
-                    summary.start,
-                    length,
-                )
+                f"row {summary.start} of {self.name} {summary.sign}, so it may not be data.\n"
+                + Message("Leave it out with {--slice 0:{}}, ", summary.start)
+                + Message("or keep it with {--slice 0:{}}.", length)
             )
         return length
 
-    def _offer(self, option: str) -> str:
+    def _offer(self, how: Message) -> Message:
         ends = self.names if len(self.names) < 13 else [*self.names[:6], "...", *self.names[-5:]]
         shown = listing((name or "(unnamed)" for name in ends), most=12)
-        return f"Its columns are: {shown}. Choose with {option} COLUMN."
+        return Message("Its columns are: {}. Choose with {}.", shown, how)
 
     def _is_file(self, item: str) -> bool:
         return item not in self.names and item.lower().endswith(".npy")
@@ -140,7 +133,8 @@ class Columns(Contents, Grid):
         names = [name.casefold() for name in self.names]
         found = [i for i, name in enumerate(names) if fnmatch.fnmatchcase(name, key.casefold())]
         if not found:
-            raise GradscopeError(f"{self.name} has no column '{key}'.\n{self._offer('--x or --y')}")
+            offer = self._offer(Message("{--x=} or {--y COLUMN}"))
+            raise GradscopeError(f"{self.name} has no column '{key}'.\n" + offer)
         order = (*self.options.known_inputs, *self.options.known_labels)
         known = {keys.plain(name): place for place, name in enumerate(order)}
         return sorted(found, key=lambda i: known.get(keys.plain(self.names[i]), len(known)))
@@ -168,7 +162,7 @@ class Columns(Contents, Grid):
             found = [n for n in found if not self._is_coordinate(n, found, unfed, taken)]
             if len(found) > 1:
                 raise GradscopeError(
-                    f"{self.label(found)} could each be the labels.\n{self._offer('--y')}"
+                    f"{self.label(found)} could each be the labels.\n" + self._offer(_LABELS)
                 )
             choice = {"": found} if found else {}
         for columns in choice.values():
@@ -190,7 +184,7 @@ class Columns(Contents, Grid):
         if len(labels) == 1 and set(free) - set(xs) and roles.may_be_coordinate(self, xs[0], y):
             raise Doubt(
                 f"{self.label([y])} may be the labels, or a coordinate beside "
-                f"{self.names[xs[0]]!r}.\n{self._offer('--y')}"
+                f"{self.names[xs[0]]!r}.\n" + self._offer(_LABELS)
             )
         return False
 
@@ -215,9 +209,7 @@ class Columns(Contents, Grid):
         if len(choice) > 1:
             raise GradscopeError(
                 f"cannot tell which columns of {self.name} feed the inputs {listing(choice)}.\n"
-                + self._offer(Message("{--x=}")).replace(
-                    (Message("{--x COLUMN}")), (Message("{--x INPUT=COLUMN,COLUMN}"))
-                )
+                + self._offer(Message("{--x INPUT=COLUMN,COLUMN}"))
             )
         kind = "text" if spec.dtype == "string" else "number"
         columns = self._without_surplus(self._holding(kind, taken), size)
@@ -227,7 +219,7 @@ class Columns(Contents, Grid):
             raise GradscopeError(
                 f"the model's input '{spec.name}' takes {size or 'some'} value(s) a row, but "
                 f"{self.name} has {self.width(columns)} column(s) of {kind}s{unused}.\n"
-                + self._offer(Message("{--y COLUMN} for the labels, or {--x=}"))
+                + self._offer(Message("{--y COLUMN} for the labels, or {--x COLUMN}"))
             )
         new = [n for n in columns if self.names[n] not in self.options.known_inputs]
         if kind == "number" and not spec.vocabulary and (ids := roles.stand_ins(self, new, left)):
@@ -266,7 +258,7 @@ class Columns(Contents, Grid):
             field = input_field(self, columns, rows, spec or Input(name), log)
             plain = not (self.options.x or any(self.kinds[n] == "list" for n in columns))
             guessed = tuple(self.names[column] for column in columns) if plain else ()
-            fields[name] = replace(field, hint=self._offer(Message("{--x=}")), guessed=guessed)
+            fields[name] = replace(field, hint=self._offer(_INPUTS), guessed=guessed)
         return fields[""] if list(x) == [""] else fields
 
     def _labels(self, y: Choice, outputs: Sequence[Output], rows: int) -> Group | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gradscope.base.errors import GradscopeError, listing
-from gradscope.base.messages import Message
+from gradscope.base.messages import Message, Option
 from gradscope.base.spec import Input, Output
 from gradscope.data import keys
 from gradscope.data.arrays import Array, Field, Group
@@ -39,7 +39,7 @@ class Contents:
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         """Choose arrays for the inputs and, where outputs are given, labels and weights."""
         split = self.options.split
-        x_keys = self.assign(self.options.x, inputs, (Message("{--x=}")), lambda key: key)
+        x_keys = self.assign(self.options.x, inputs, "x", lambda key: key)
         if x_keys is None:
             x_keys, split = self._find_inputs(inputs, log)
         used = list(x_keys.values()) if isinstance(x_keys, dict) else x_keys
@@ -52,13 +52,12 @@ class Contents:
         if not any(spec.loss for spec in outputs):
             return Selection(x, names=names, groups=groups)
         free = [key for key in self.arrays if key not in used]
-        y: Group | None = self.assign(
-            self.options.y, outputs, (Message("{--y=}")), self.label_array
-        )
+        y: Group | None = self.assign(self.options.y, outputs, "y", self.label_array)
         weights = self.given_weights() or self._find_weights(free, outputs, split, log)
         if y is None:
             y = self._find_labels(free, outputs, split, len(used), log)
-        missing = f"none are found in {self.name}.\n{self._offer('--y KEY or --y FILE.npy')}"
+        offer = self._offer(Message("{--y KEY} or {--y FILE.npy}"))
+        missing = f"none are found in {self.name}.\n" + offer
         return Selection(x, y, weights, missing, names, groups)
 
     def by_number(self) -> None:
@@ -108,10 +107,12 @@ class Contents:
             target = named(known, name) if known else name
             if not target or target in chosen:
                 names = f" The model's names are: {listing(known)}." if known else ""
+                given_as = Option(option, f"{name}={key}" if name else key)
+                role = "input" if option == "x" else "output"
                 raise GradscopeError(
-                    f"{option} {name + '=' if name else ''}{key} does not name a further "
-                    f"{'input' if option == '--x' else 'output'} of the model.\n"
-                    f"Write every {option} as NAME=KEY, each name once.{names}"
+                    Message("{} does not name a further {} of the model.\n", given_as, role)
+                    + Message("Write every {} as NAME=KEY, each name once.", Option(option))
+                    + names
                 )
             chosen[target] = get(key)
         return chosen
@@ -137,8 +138,8 @@ class Contents:
         shown = self.arrays if chosen is None else chosen
         return listing((f"{key} {self.arrays[key].shape}" for key in shown), most=12)
 
-    def _offer(self, option: str) -> str:
-        return f"It holds: {self._list()}. Choose with {option}."
+    def _offer(self, how: Message) -> Message:
+        return Message("It holds: {}. Choose with {}.", self._list(), how)
 
     def _find_inputs(self, inputs: Inputs, log: Log) -> tuple[list[str], str]:
         specs = inputs or [Input("input")]
@@ -147,13 +148,10 @@ class Contents:
         usual = ["", *keys.preferred(self.options.about_training)]
         splits = [self.options.split] if self.options.split else [*implied, *usual]
         found = {split: hit for split in splits if (hit := self._inputs_in(split, specs))}
+        rivals = [key for key in self.arrays if not keys.has_role(key, NOT_INPUTS)]
         if not found and not self.options.split and len(specs) == 1:
-            rest = [key for key in self.arrays if not keys.has_role(key, NOT_INPUTS)]
-            rest = [
-                key
-                for key in rest
-                if key not in (*self.options.y, self.options.id, self.options.group)
-            ]
+            taken = (*self.options.y, self.options.id, self.options.group)
+            rest = [key for key in rivals if key not in taken]
             if len(rest := self._fitting(rest, specs[0])) == 1:
                 found = {keys.qualifier(rest[0]): rest}
         if not found:
@@ -161,16 +159,13 @@ class Contents:
             names = f" ({listing(spec.name for spec in inputs)})" if inputs else ""
             raise GradscopeError(
                 f"cannot tell which arrays in {where}{self.name} are the model's inputs{names}.\n"
-                + self._offer(
-                    (Message("{--x KEY}")) if len(specs) == 1 else (Message("{--x INPUT=KEY}"))
-                )
+                + self._offer(Message("{--x KEY}" if len(specs) == 1 else "{--x INPUT=KEY}"))
             )
         split, chosen = next(iter(found.items()))
-        rivals = [key for key in self.arrays if not keys.has_role(key, NOT_INPUTS)]
         if set(rivals) - set(chosen) or chosen not in (["x"], [spec.name for spec in specs]):
             others = [other for other in found if other not in ("", split)]
-            more = (Message(" ({--split {}} for another)", listing(others))) if others else ""
-            log.note(f"inputs: {listing(map(repr, chosen))} in {self.name}{more}")
+            more = Message(" ({--split {}} for another)", listing(others)) if others else ""
+            log.note(f"inputs: {listing(map(repr, chosen))} in {self.name}" + more)
         return chosen, split
 
     def _fitting(self, found: list[str], spec: Input) -> list[str]:
@@ -189,14 +184,14 @@ class Contents:
                 [k for k in self.arrays if k != self.options.id], names, split
             ):
                 if len(chosen := self._fitting(found, specs[0])) != 1:
-                    raise self._unclear(found, "the input", (Message("{--x=}")))
+                    raise self._unclear(found, "the input", "x")
                 return chosen
         return None
 
     def _unclear(self, found: list[str], role: str, option: str) -> GradscopeError:
         return GradscopeError(
             f"{listing(map(repr, found))} in {self.name} could each be {role}.\n"
-            + self._offer(f"{option} KEY")
+            + self._offer(Message.of([Option(option, "KEY")]))
         )
 
     def _one(
@@ -216,7 +211,7 @@ class Contents:
         names = [spec.name for spec in outputs if spec.loss]
         if len(names) == 1:
             tiers = (names, ["y"], [f"y/{names[0]}"], keys.LABELS, [f"arr_{inputs}"])
-            key = self._one(free, tiers, split, "the labels", (Message("{--y=}")))
+            key = self._one(free, tiers, split, "the labels", "y")
             found = [key] if key else None
         else:
             hits = (_several(free, names, "y", variant, inputs) for variant in _variants(split))
@@ -235,9 +230,7 @@ class Contents:
         found = {}
         for name in (spec.name for spec in outputs if spec.loss):
             own = [form for word in keys.WEIGHTS for form in (word + name, name + word)]
-            key = self._one(
-                free, (own, keys.WEIGHTS), split, "the weights", (Message("{--sample-weight=}"))
-            )
+            key = self._one(free, (own, keys.WEIGHTS), split, "the weights", "sample_weight")
             if key:
                 found[name] = self.field(key)
                 log.note(f"sample weights: {found[name].label}")

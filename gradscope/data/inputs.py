@@ -120,12 +120,8 @@ def adapt_input(
 def _scaled(values: np.ndarray, scale: float, dtype: np.dtype, place: Place) -> np.ndarray:
     if not is_float(dtype):
         raise GradscopeError(
-            Message(
-                "{--scale=} would make fractions of {}, but the model takes it as {}. Leave "
-                "{--scale=} out.",
-                place.label,
-                dtype.name,
-            )
+            Message("{--scale=} would make fractions of {}, ", place.label)
+            + Message("but the model takes it as {}. Leave {--scale=} out.", dtype.name)
         )
     place.log.note(Message("{}: multiplied by {:.6g} ({--scale=})", place.label, scale))
     with np.errstate(over="ignore", invalid="ignore"):

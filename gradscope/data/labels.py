@@ -97,15 +97,12 @@ def _mismatch(shape: tuple[int, ...], wanted: Shape, spec: Output, place: Place)
         f"but {place.label} has {shape}."
     )
     if spec.loss == "sparse" and matches(shape, spec.shape):
-        return f"{message}\n" + Message(
-            "If they are one-hot, use {--loss categorical_crossentropy}."
-        )
+        return message + Message("\nIf they are one-hot, use {--loss categorical_crossentropy}.")
     if fitted(shape, spec.shape[:-1]) is None:
         return message
     if spec.loss == "categorical":
-        return f"{message}\n" + Message(
-            "If they are class numbers, use {--loss sparse_categorical_crossentropy}."
-        )
+        fix = Message("If they are class numbers, use {--loss sparse_categorical_crossentropy}.")
+        return f"{message}\n" + fix
     return f"{message}\nOne label would be broadcast over the whole output: give one for each unit."
 
 

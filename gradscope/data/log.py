@@ -57,7 +57,8 @@ class Place:
         """Raise for the first marked value, if there is one."""
         if bad.any():
             value = values.flat[bad.argmax()]
-            raise GradscopeError(f"row {self.first(bad)} of {self.label} holds {value}, {problem}")
+            seen = f"row {self.first(bad)} of {self.label} holds {value}, "
+            raise GradscopeError(seen + problem)
 
     def wrong_shape(self, message: str) -> GradscopeError:
-        return GradscopeError(f"{message}\n{self.hint}".rstrip())
+        return GradscopeError(message + "\n" + self.hint if self.hint else message)

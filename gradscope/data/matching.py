@@ -58,10 +58,8 @@ def match_inputs(group: Group, inputs: Sequence[Input]) -> list[Field]:
         raise GradscopeError(
             f"the model has {len(inputs)} input(s) ({listing(names)}), but {len(fields)} array(s) "
             "are given for them.\n"
-            + Message(
-                "Give one for each: {--x INPUT=KEY}, or in Python a tuple (x, y) whose x is an "
-                "array, a list or a dict."
-            )
+            + Message("Give one for each: {--x INPUT=KEY}, ")
+            + "or in Python a tuple (x, y) whose x is an array, a list or a dict."
         )
     return fields
 
@@ -105,7 +103,7 @@ def match(selection: Selection, signature: Signature) -> tuple[list[Any], list[A
     if lacking and signature.labels == "required":
         which = f" for {listing(lacking)}" if len(outputs) > 1 else ""
         raise GradscopeError(
-            f"labels are needed{which}, but {selection.no_labels}\n"
+            Message("labels are needed{}, but {}\n", which, selection.no_labels)
             + Message("{--of class:predicted} and {--of output} need no labels.")
         )
     return x, y, match_outputs(selection.weights, outputs, "sample weights", shared=True)

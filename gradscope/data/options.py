@@ -48,12 +48,8 @@ def parse_scale(scale: float | str | None) -> float | None:
     except (ValueError, ZeroDivisionError):
         factor = math.nan
     if not math.isfinite(factor) or factor == 0:
-        raise GradscopeError(
-            Message(
-                "{--scale {!r}} is not a factor. Give a number other than 0, or a fraction: 1/255.",
-                scale,
-            )
-        )
+        fix = "Give a number other than 0, or a fraction: 1/255."
+        raise GradscopeError(Message("{--scale {!r}} is not a factor. ", scale) + fix)
     return factor
 
 
@@ -71,11 +67,8 @@ def parse_slice(given: str | slice | None) -> slice:
         bounds = []
     if len(bounds) not in (2, 3):
         raise GradscopeError(
-            Message(
-                "{--slice {!r}} is not START:STOP or START:STOP:STEP.\n"
-                "For the first 100 rows write 0:100, and for row 7 alone 7:8.",
-                given,
-            )
+            Message("{--slice {!r}} is not START:STOP or START:STOP:STEP.\n", given)
+            + "For the first 100 rows write 0:100, and for row 7 alone 7:8."
         )
     chosen = slice(*bounds)
     if chosen.step is not None and chosen.step < 1:
@@ -90,9 +83,3 @@ def rows_needed(options: DataOptions) -> int | None:
     wanted = parse_slice(options.slice)
     start, stop = wanted.start or 0, wanted.stop
     return stop if stop is not None and 0 <= start < stop else None
-
-
-def check_options(options: DataOptions) -> None:
-    """Refuse a bad option before any file is read."""
-    parse_scale(options.scale)
-    parse_slice(options.slice)

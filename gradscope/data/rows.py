@@ -55,36 +55,18 @@ def _listed(
         own = [] if kind == "row" else named[text]
         if own and number in among and own != [number]:
             raise Doubt(
-                Message(
-                    "{} is the name of row {:,} of {}, and the number of another.\n"
-                    "Write {--rows name:{}} for the first, or {--rows row:{}} for the other.",
-                    text,
-                    own[0],
-                    name,
-                    text,
-                    text,
-                )
+                f"{text} is the name of row {own[0]:,} of {name}, and the number of another.\n"
+                + Message("Write {--rows name:{}} for the first, ", text)
+                + Message("or {--rows row:{}} for the other.", text)
             )
         if not (found := [row for row in own or [number] if row in among]):
             span = f"the rows of {name} to choose from are {among[0]:,} to {among[-1]:,}"
             if names and kind != "row":
                 span += f", and row {own[0]:,} has that name" if own else ", and none has that name"
-            way = (
-                (Message("Write a name of digits as {--rows name:{}}.", text))
-                if names and kind == "row"
-                else ""
-            )
-            raise GradscopeError(
-                (Message("{--rows=} cannot hold {!r}: {}.\n", text, span))
-                + (
-                    way
-                    or (
-                        Message(
-                            "Give row numbers or names with commas between them, or {--rows wrong}."
-                        )
-                    )
-                )
-            )
+            fix = Message("Give row numbers or names with commas between them, or {--rows wrong}.")
+            if names and kind == "row":
+                fix = Message("Write a name of digits as {--rows name:{}}.", text)
+            raise GradscopeError(Message("{--rows=} cannot hold {!r}: {}.\n", text, span) + fix)
         (chosen if own else numbers).update(found)
     if numbers:
         by_number()
@@ -107,14 +89,8 @@ def choose_rows(
     wanted = parse_slice(options.slice)
     rows = range(total)[wanted]
     if not rows:
-        raise GradscopeError(
-            Message(
-                "{--slice {}} chooses no rows: {} has {:,}, numbered from 0.",
-                options.slice,
-                name,
-                total,
-            )
-        )
+        held = f"{name} has {total:,}, numbered from 0"
+        raise GradscopeError(Message("{--slice {}} chooses no rows: {}.", options.slice, held))
     if wanted.stop is not None and wanted.stop > total:
         log.note(f"{name} has only {total:,} rows, so the slice ends there")
     if rows.start:
@@ -133,11 +109,6 @@ def choose_rows(
         picks = np.random.default_rng(options.seed).choice(len(rows), count, replace=False)
         return rows.start + np.sort(picks).astype(np.int64) * rows.step
     if options.sample is not None and options.sample > count:
-        log.note(
-            Message(
-                "{--sample {}} asks for more than the {:,} rows: using them all",
-                options.sample,
-                count,
-            )
-        )
+        asked = Message("{--sample {}} asks for more", options.sample)
+        log.note(asked + f" than the {count:,} rows: using them all")
     return np.fromiter(rows, np.int64, count)

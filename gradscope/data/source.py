@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
+from gradscope.base.messages import Message, Option
 from gradscope.base.spec import Input, Output, Signature
 from gradscope.data.alignment import Fields, aligned
 from gradscope.data.arrays import Array, Field, Names, is_text
@@ -24,7 +24,7 @@ from gradscope.data.lists import class_names
 from gradscope.data.live import open_live
 from gradscope.data.log import Log
 from gradscope.data.matching import count_rows, match, match_inputs, members
-from gradscope.data.options import DataOptions, check_options, parse_scale, parse_slice
+from gradscope.data.options import DataOptions, parse_scale, parse_slice
 from gradscope.data.preprocessed import Preprocessed, Preprocessor, holds_text
 from gradscope.data.rows import choose_rows
 from gradscope.data.streams import Stream, is_stream
@@ -89,7 +89,7 @@ class Source:
             x, y, weights = match(selection, signature)
             fields = aligned(x, like[0], log), aligned(y, like[1], log), weights
             total = count_rows([field for role in fields for field in role if field])
-            names = _row_names(selection.names, x[0]) if selection.names else None
+            names = _row_names(selection.names, x[0], "id") if selection.names else None
             data = Data(
                 signature,
                 fields,
@@ -102,9 +102,7 @@ class Source:
                 close=self.close,
             )
             if key := self._options.group:
-                data.groups = _row_names(
-                    selection.groups or contents.field(key), x[0], (Message("{--by=}"))
-                )
+                data.groups = _row_names(selection.groups or contents.field(key), x[0], "by")
         if truth and truth.array.shape[0] >= total:
             data.labels[0], data.class_names = truth, data.class_names or truth.classes
             count = len(data.class_names or ())
@@ -128,18 +126,18 @@ class Source:
         return None
 
 
-def _row_names(names: Field, x: Field, flag: str = (Message("{--id=}"))) -> Array:
+def _row_names(names: Field, x: Field, option: str) -> Array:
     count_rows([x, names])
     if math.prod(names.array.shape[1:]) > 1:
-        raise GradscopeError(
-            f"{flag} needs one value a row, and {names.label} has {names.array.shape[1:]}."
-        )
+        seen = f"{names.label} has {names.array.shape[1:]}"
+        raise GradscopeError(Message("{} needs one value a row, and {}.", Option(option), seen))
     return Names(names.array)
 
 
 def open_source(data: object, options: DataOptions) -> Source:
     """Open a path, or wrap live data."""
-    check_options(options)
+    parse_scale(options.scale)  # to refuse a bad option before any file is read
+    parse_slice(options.slice)
     options = replace(options, classes=class_names(options.classes, options.encoding))
     with ExitStack() as on_failure, reading("the data"):
         resources = on_failure.enter_context(ExitStack())
@@ -153,7 +151,7 @@ def open_source(data: object, options: DataOptions) -> Source:
             contents = open_live(data, options, resources)
         if not isinstance(contents, Table) and options.header is not None:
             contents.log.warn(
-                Message("{--header} has no effect on {}: it is no text table.", contents.name)
+                Message("{--header=} has no effect on {}: it is no text table.", contents.name)
             )
         lists = options.classes is not None or options.vocabulary is not None
         if options.encoding and not (contents.is_text or lists):

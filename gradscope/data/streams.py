@@ -177,12 +177,9 @@ class Stream(Contents):
         steady = len(alike) == len(first) or any(map(_shows_order, alike))
         if not steady or _shuffles_between_epochs(self.data):
             raise Doubt(
-                Message(
-                    "the dataset may give other rows on each pass, so a row's number does not find "
-                    "the same example again.\n"
-                    "Pass it without shuffling. Or give a dict with an array of names as {--id=}, "
-                    "and choose rows by name."
-                )
+                "the dataset may give other rows on each pass, so a row's number does not find "
+                "the same example again.\nPass it without shuffling. Or give a dict with an "
+                + Message("array of names as {--id=}, and choose rows by name.")
             )
 
     def _pass(self, inputs: Inputs, needed: int | None) -> object:

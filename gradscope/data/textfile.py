@@ -84,12 +84,8 @@ class Text:
         try:
             self.file = io.TextIOWrapper(raw, self.encoding, "surrogateescape")
         except LookupError:
-            raise GradscopeError(
-                Message(
-                    "{--encoding {!r}} is no text encoding. Examples: utf-8, cp1251, shift_jis.",
-                    encoding,
-                )
-            ) from None
+            problem = Message("{--encoding {!r}} is no text encoding. ", encoding)
+            raise GradscopeError(problem + "Examples: utf-8, cp1251, shift_jis.") from None
         resources.enter_context(self.file)
 
     def lines(self) -> Iterator[str]:
@@ -119,8 +115,6 @@ class Text:
 def not_unicode(name: str, why: str) -> Doubt:
     return Doubt(
         f"{name} is not Unicode, and {why}.\n"
-        + Message(
-            "Name its encoding, such as {--encoding 'cp1252'} (Western), 'cp1251' (Cyrillic) or "
-            "'shift_jis', or save it as UTF-8."
-        )
+        + Message("Name its encoding, such as {--encoding 'cp1252'} (Western), ")
+        + "'cp1251' (Cyrillic) or 'shift_jis', or save it as UTF-8."
     )

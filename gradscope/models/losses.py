@@ -144,12 +144,10 @@ def output_losses(
     if override is None and settings.of.is_loss:
         _check_saved(origin_of(model), losses, dialect.tree_of(model).flatten(outputs))
     if from_logits and not any(loss and loss.argument("from_logits") for loss in losses):
+        name = next(loss.name for loss in losses if loss)
         raise GradscopeError(
-            Message(
-                "{--from-logits} applies to a cross-entropy loss, and this is {}. Leave it out, or "
-                "give {--loss=}.",
-                next(loss.name for loss in losses if loss),
-            )
+            Message("{--from-logits} applies to a cross-entropy loss, and this is {}. ", name)
+            + Message("Leave it out, or give {--loss=}.")
         )
     return losses
 

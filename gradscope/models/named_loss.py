@@ -7,8 +7,8 @@ from types import ModuleType
 
 from gradscope.base.errors import GradscopeError, nearest
 from gradscope.base.messages import Message
+from gradscope.models.failures import loading
 from gradscope.models.loading.libraries import is_keras2, private
-from gradscope.models.loading.problems import explained
 from gradscope.models.loading.user_code import Code
 
 _PREFIXES = ("keras.losses.", "tf.keras.losses.", "tf_keras.losses.", "losses.")
@@ -53,7 +53,7 @@ def _loss(name: str, call: Call | None, library: ModuleType, code: Code | None) 
         names = [*own, *(n for n in dir(library.losses) if not n.startswith("_"))]
         raise GradscopeError(f"no loss is called '{name}'.\nNearest names: {nearest(name, names)}.")
     signature = inspect.signature(found)
-    running = code.running if code else explained
+    running = code.running if code else loading
     with running(f"the loss {name} could not be made", f"Its arguments are {stock}{signature}."):
         if inspect.isclass(found):
             return found(*args, **kwargs)
@@ -99,8 +99,6 @@ def _literal(text: str, node: ast.expr | None) -> object:
 def _not_plain(text: str) -> GradscopeError:
     return GradscopeError(
         f"the loss {text!r} is not a name with plain values for its arguments.\n"
-        + Message(
-            "Write numbers, quoted text, lists, True, False or None, as in {--loss "
-            "'Huber(delta=0.05)'}"
-        )
+        "Write numbers, quoted text, lists, True, False or None, "
+        + Message("as in {--loss 'Huber(delta=0.05)'}")
     )

@@ -23,17 +23,13 @@ def choose_weights(
             chosen.append(weight.name)
         else:
             left_out[weight.name] = "a statistic, never trained" if weight.is_state else FROZEN
-    if not chosen:
+    if not (chosen or left_out):
         raise GradscopeError(
-            (
-                Message(
-                    "none of the chosen weights is trainable.\n"
-                    "Add {--include-frozen} for frozen ones."
-                )
-            )
-            if left_out
-            else "the model has no weights.\nFor its input's gradient, use: gradscope input"
+            "the model has no weights.\nFor its input's gradient, use: gradscope input"
         )
+    if not chosen:
+        fix = Message("Add {--include-frozen} for frozen ones.")
+        raise GradscopeError("none of the chosen weights is trainable.\n" + fix)
     return tuple(chosen), left_out
 
 
@@ -53,10 +49,7 @@ def _matching_weights(names: Names, patterns: Patterns, include_frozen: bool) ->
         if layers and not found:
             raise GradscopeError(
                 f"{listing(layers)} has no weights.\n"
-                + Message(
-                    "For the gradient at a layer's output, use: gradscope intermediate {--layer "
-                    "NAME}"
-                )
+                "For the gradient at a layer's output, use `gradscope intermediate --layer NAME`."
             )
         if not found:
             raise _no_match("weight or layer", pattern, [*names.weights, *names.layers])

@@ -5,13 +5,14 @@ import os
 import platform
 import time
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
+from gradscope.base.messages import Message, Option
 from gradscope.store.layout import Key
 from gradscope.store.target import Partial
 
@@ -53,32 +54,26 @@ def _boot() -> tuple[str, float]:
 
 def check_identity(old: dict[str, Any], new: dict[str, Any]) -> None:
     """Refuse to join the rows of two different runs."""
-    changes: list[str] = []
+    if changes := list(_changes(old, new)):
+        raise GradscopeError(
+            Message("cannot resume: " + "; ".join("{}" for _ in changes) + ".\n", *changes)
+            + "Repeat the interrupted command as it was, "
+            + Message("or leave out {--resume} to start afresh.")
+        )
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     for name in _differing(old, new):
         was, now = old.get(name), new.get(name)
-        if name == "options" and isinstance(was, dict) and isinstance(now, dict):
-            changes += [
-                (Message("{--no-samples} has changed"))
-                if option == "samples"
-                else (
-                    Message(
-                        "{--{}=} has changed from {} to {}",
-                        option.replace("_", "-"),
-                        _shown(was.get(option)),
-                        _shown(now.get(option)),
-                    )
-                )
-                for option in _differing(was, now)
-            ]
-        else:
-            changes.append(f"the {name} has changed")
-    if changes:
-        raise GradscopeError(
-            f"cannot resume: {'; '.join(changes)}.\n"
-            + Message(
-                "Repeat the interrupted command as it was, or leave out {--resume} to start afresh."
-            )
-        )
+        if not (name == "options" and isinstance(was, dict) and isinstance(now, dict)):
+            yield f"the {name} has changed"
+            continue
+        for option in _differing(was, now):
+            if option == "samples":
+                yield Message("{--no-samples} has changed")
+            else:
+                values = _shown(was.get(option)), _shown(now.get(option))
+                yield Message("{} has changed from {} to {}", Option(option), *values)
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -27,6 +27,10 @@ SYNC_BELOW_BYTES = 16_000_000
 SYNC_AFTER_SECONDS = 30.0
 
 
+def _then(advice: str) -> str:
+    return "\n" + advice if advice else ""
+
+
 class MemorySink:
     def __init__(self, rows: int):
         self._rows = rows
@@ -36,7 +40,8 @@ class MemorySink:
         if nbytes > (free := available_memory()):
             raise GradscopeError(
                 f"the result would take {size_text(nbytes)}, but only {size_text(free)} of memory "
-                f"is free. Write it to a file with output=.\n{advice}".rstrip()
+                + Message("is free. Write it to a file with {-o=}.")
+                + _then(advice)
             )
 
     def write(self, key: Key, start: int, array: np.ndarray) -> None:
@@ -77,7 +82,7 @@ class FileSink:
         if nbytes > free:
             raise Stopped(
                 f"the result would take {size_text(nbytes)}, but the disk that holds {self._path} "
-                f"has only {size_text(free)} free.\n{advice}".rstrip()
+                f"has only {size_text(free)} free." + _then(advice)
             )
 
     def write(self, key: Key, start: int, array: np.ndarray) -> None:
@@ -150,7 +155,7 @@ class FileSink:
             try:  # a file may have appeared under the final name since the run began
                 self._check()
             except GradscopeError as error:
-                raise Stopped(str(error)) from None
+                raise Stopped(error.message) from None
             os.replace(self.partial.data, self.partial.final)
         return reader.open(self._path)
 

@@ -150,11 +150,8 @@ class Folder(Contents):
         folder = _split_folder(path, options)
         super().__init__(str(folder), options, resources)
         if folder != path:
-            self.log.note(
-                Message(
-                    "using {} ({--split=} chooses among {})", folder, listing(_subfolders(path))
-                )
-            )
+            parts = listing(_subfolders(path))
+            self.log.note(Message("using {} ({--split=} chooses among {})", folder, parts))
         self.classes = tuple(_subfolders(folder))
         found = [list(_files(folder / name)) for name in self.classes]
         groups = [[file for file in files if _is_image(file.name)] for files in found]
@@ -189,13 +186,12 @@ class Folder(Contents):
         names = self.field(self.options.id) if self.options.id else names
         if not outputs:
             return Selection(x, names=names)
-        y: Group | None = self.assign(self.options.y, outputs, (Message("{--y=}")), self.field)
+        y: Group | None = self.assign(self.options.y, outputs, "y", self.field)
         if y is None and self.classes:
             label = f"the subfolders of {self.name}"
             y = Field(label, MemoryArray(self.labels), flat=True, classes=self.classes)
-        missing = Message(
-            "{} is in no subfolders named for classes. Give {--y FILE.npy}.", self.name
-        )
+        missing = f"{self.name} is in no subfolders named for classes. "
+        missing += Message("Give {--y FILE.npy}.")
         return Selection(x, y, self.given_weights(), missing, names)
 
 

@@ -99,11 +99,8 @@ def holding(network: Network, feed: Feed, hooks: Hooks, lookups: Collection[str]
         answer = next(answers, None)
         if answer is None or answer.op.type != output.op.type:
             raise GradscopeError(
-                Message(
-                    "the model runs other operations at each call, so its mask cannot be held "
-                    "fixed.\n"
-                    "Use {--method gradient} or times-input."
-                )
+                "the model runs other operations at each call, so its mask cannot be held "
+                "fixed.\n" + Message("Use {--method gradient} or times-input.")
             )
         return answer if answer.op in held else output
 

@@ -109,11 +109,8 @@ class Objective:
             sums.append(total)
         if not sums:
             raise GradscopeError(
-                Message(
-                    "{--of {}} holds no floating-point values, so it has no gradient.\n"
-                    "Choose an earlier layer with {--of layer:NAME}.",
-                    self.description,
-                )
+                Message("{--of {}} holds no floating-point values, ", self.description)
+                + Message("so it has no gradient.\nChoose an earlier layer with {--of layer:NAME}.")
             )
         return tf.add_n(sums)
 
@@ -136,11 +133,8 @@ class Loss(Objective):
         self.description = "the model's compute_loss" if self.own else " + ".join(parts)
         if losses.overrides(model, "train_step"):
             self.warnings.append(
-                Message(
-                    "The model has its own train_step. These are gradients of {}, which may not be "
-                    "what that step minimises. For that, use {--of step}.",
-                    self.description,
-                )
+                f"The model has its own train_step. These are gradients of {self.description}, "
+                + Message("which may not be what that step minimises. For that, use {--of step}.")
             )
         known = all(loss is None or loss.kind != "other" for loss in self.losses)
         self.is_by_row = known and not (self.own or structure.has_own_terms)
@@ -232,11 +226,8 @@ class ClassScore(Objective):
         self.two_sided = self.width == 1
         if self.two_sided and output.activation != "sigmoid" and output.loss != "binary":
             raise GradscopeError(
-                Message(
-                    "the model gives one number a row and is no classifier, so it has no "
-                    "classes.\n"
-                    "Use {--of output}."
-                )
+                "the model gives one number a row and is no classifier, so it has no classes.\n"
+                + Message("Use {--of output}.")
             )
         classes = 2 if self.two_sided else self.width or 0
         if which not in ("predicted", "true") and not (which.isdecimal() and int(which) < classes):
@@ -357,8 +348,6 @@ def make_objective(structure: Structure) -> Objective:
 
 
 def _constant_sum(who: str) -> str:
-    return Message(
-        "{} ends in a softmax, which always sums to 1, so that sum's gradient is zero. For a "
-        "class's score use {--of class:predicted}.",
-        who,
-    )
+    fix = Message("For a class's score use {--of class:predicted}.")
+    seen = f"{who} ends in a softmax, which always sums to 1, so that sum's gradient is zero. "
+    return seen + fix

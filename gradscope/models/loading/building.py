@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.models.failures import loading
 from gradscope.models.loading.libraries import fresh_names, library_of
-from gradscope.models.loading.problems import explained
 from gradscope.models.loading.user_code import Code
 from gradscope.models.runtime import import_tensorflow
 
@@ -46,7 +46,7 @@ def build(
 ) -> Any:
     """Create a model and call it."""
     tf = import_tensorflow()
-    running = code.running if code else explained
+    running = code.running if code else loading
 
     def attempt(convert: Callable[[object], object]) -> Any:
         shapes = ", ".join(str(np.shape(array)[1:]) for array in tf.nest.flatten(example))

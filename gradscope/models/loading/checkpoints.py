@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from gradscope.base.errors import GradscopeError, listing
-from gradscope.models.loading.problems import reading
+from gradscope.models.failures import reading
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.unset import all_set
 from gradscope.models.runtime import import_tensorflow

@@ -8,11 +8,11 @@ import numpy as np
 from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.base.messages import Message
 from gradscope.base.spec import CROSSENTROPY
+from gradscope.models.failures import loading, undefined
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import hdf5_format, is_keras2, library_of
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.origin import Use
-from gradscope.models.loading.problems import explained, undefined
 from gradscope.models.loading.reviving import Reviver
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.trust import is_arithmetic
@@ -60,9 +60,8 @@ def loss_doubts(reviver: Reviver) -> dict[Use, str]:
     def stated(loss: str) -> str:
         if is_single:
             return Message("{--loss '{}'}", loss)
-        return Message(
-            "{}, in a list with the loss of each output: {--loss '[FIRST, SECOND]'}", loss
-        )
+        in_list = Message("in a list with the loss of each output: {--loss '[FIRST, SECOND]'}")
+        return f"{loss}, " + in_list
 
     doubts = {}
     for use, kind, _, _ in lost:
@@ -74,16 +73,13 @@ def loss_doubts(reviver: Reviver) -> dict[Use, str]:
         call = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in shown.items())
         doubts[use] = (
             f"{path} does not hold {listing(defaults)} of its loss {kind}.\n"
-            f"State what training used. For the default, that is {stated(f'{kind}({call})')}"
+            "State what training used. For the default, that is " + stated(f"{kind}({call})")
         )
     for name in _bare_names(reviver, stored):
-        doubts[Use.LOSS] = Message(
-            "{} knows its loss only as {!r}, which may be Keras's or a function of your own.\n"
-            "For yours, give the file that defines it with {--code FILE.py}. For Keras's, add "
-            "{}",
-            path,
-            name,
-            stated(name),
+        doubts[Use.LOSS] = (
+            f"{path} knows its loss only as {name!r}, which may be Keras's or a function of your "
+            + Message("own.\nFor yours, give the file that defines it with {--code FILE.py}. ")
+            + Message("For Keras's, add {}", stated(name))
         )
     return doubts
 
@@ -171,9 +167,8 @@ def compile_model(model: "keras.Model", loss: dict[str, Any], optimizer: "keras.
     library = library_of(model)
     if optimizer is None and is_keras2(library):
         optimizer = "sgd"  # it insists on one
-    with explained(
-        "the saved loss does not fit the model", (Message("Choose a loss with {--loss=}."))
-    ):
+    fix = Message("Choose a loss with {--loss=}.")
+    with loading("the saved loss does not fit the model", fix):
         library.Model.compile(model, optimizer=optimizer, jit_compile=False, **loss)
 
 
@@ -181,7 +176,7 @@ def restore_optimizer(model: "keras.Model", saved: Saved) -> bool:
     """Give the model's optimiser its saved state. False if the file holds none."""
     failure = f"the optimiser's state in {saved.path} does not fit the model"
     fix = "One cause is freezing or unfreezing layers between training and saving."
-    with explained(failure, fix):
+    with loading(failure, fix):
         if saved.checkpoint:
             return _restore_from_checkpoint(model, saved)
         values = _optimizer_values(model, saved)

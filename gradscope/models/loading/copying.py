@@ -27,10 +27,8 @@ def copy_model(model: "keras.Model") -> Any:
     """An independent copy of a built model, with its weights, loss and optimiser state."""
     if any(is_traced(layer) for layer in model._flatten_layers()):
         raise GradscopeError(
-            Message(
-                "the model runs from a SavedModel's graph, so it cannot be copied.\n"
-                "Give its classes with {--code=}."
-            )
+            "the model runs from a SavedModel's graph, so it cannot be copied.\n"
+            + Message("Give its classes with {--code=}.")
         )
     return _Copier(library_of(model)).run(model)
 

@@ -11,11 +11,11 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from gradscope.base.errors import GradscopeError
+from gradscope.models.failures import loading
 from gradscope.models.loading.arguments import Argument
 from gradscope.models.loading.building import as_given_or_as_floats, has_graph
 from gradscope.models.loading.libraries import library_of
 from gradscope.models.loading.origin import Use
-from gradscope.models.loading.problems import explained
 from gradscope.models.runtime import import_tensorflow
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def _graphs(model: "keras.Model", example: object) -> dict[Use, list[object]]:
             # An operation for each, so that their order shows.
             return [tf.stop_gradient(t) for t in (model.losses if penalty else tensors)]
 
-        with explained("the model cannot be traced", ""):
+        with loading("the model cannot be traced", ""):
             x = example if has_graph(model) else tf.nest.map_structure(convert, example)
             graph = tf.function(call, autograph=False).get_concrete_function(x).graph
         definition = graph.as_graph_def()

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError, listing
-from gradscope.models.loading.problems import reading
+from gradscope.models.failures import reading
 
 
 class Exported(keras.Model):

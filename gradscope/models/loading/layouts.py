@@ -9,8 +9,8 @@ import h5py
 
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.hdf5 import read_hdf5
+from gradscope.models.failures import reading
 from gradscope.models.loading import limits
-from gradscope.models.loading.problems import reading
 
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 _CHECKPOINT_MAGIC = bytes.fromhex("57fb808b247547db")

@@ -11,6 +11,7 @@ from typing import Any
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.base.messages import Message
+from gradscope.models.failures import Failed
 from gradscope.models.loading import compiling, memory
 from gradscope.models.loading.arguments import Argument, records_only_defaults
 from gradscope.models.loading.building import (
@@ -41,8 +42,7 @@ from gradscope.models.loading.weights import load_weights
 from gradscope.models.runtime import import_tensorflow
 
 _STATE_THE_MODEL = Message(
-    "Name a function that returns the model as it was trained: {--code FILE.py:Name}. If "
-    "training used the defaults, Name may be the model's class."
+    "Name a function that returns the model as it was trained: {--code FILE.py:Name}"
 )
 
 
@@ -102,9 +102,8 @@ def open_model(
         return _open_export(saved, trust)
     if not name:
         refuse_keras1(saved)
-    if not name and not trust:
-        check_config(saved.path, saved.config)
-    if not name:
+        if not trust:
+            check_config(saved.path, saved.config)
         memory.check_inputs(saved)
     loader = _Loader(saved, code_path, name, trust, optimizer)
     loader.in_either_keras(loader.start)
@@ -191,7 +190,7 @@ class _Loader:
                     return attempt()
             if self.saved.version == 2 and not has_keras2() and self.name:
                 hint = f"If the code was written for Keras 2: {keras2_install()}"
-                raise GradscopeError(f"{error}\n{hint}") from error
+                raise GradscopeError(error.message + f"\n{hint}") from error
             raise self.first_error from self.first_error.__cause__
 
     def start(self) -> None:
@@ -271,11 +270,8 @@ class _Loader:
     def _note_traced_layers(self, model: Any) -> None:
         if traced := [x.name for x in model._flatten_layers() if is_traced(x)]:
             self.opened.notes.append(
-                Message(
-                    "{} ran from the saved graph, so layers inside cannot be reached. Give the "
-                    "classes with {--code=} to reach them.",
-                    listing(traced),
-                )
+                f"{listing(traced)} ran from the saved graph, so layers inside cannot be reached. "
+                + Message("Give the classes with {--code=} to reach them.")
             )
 
     def _load(self, model: Any) -> None:
@@ -284,16 +280,9 @@ class _Loader:
         except GradscopeError as error:
             if not self.unsaved:
                 raise
-            seen = str(error).partition("\n")[0]
-            raise Doubt(
-                Message(
-                    "{}\n"
-                    "The file does not hold {}. Name a function that returns the model as it was "
-                    "trained: {--code FILE.py:Name}",
-                    seen,
-                    listing(self.unsaved),
-                )
-            ) from error
+            seen = error.seen if isinstance(error, Failed) else error.message
+            lost = f"\nThe file does not hold {listing(self.unsaved)}. "
+            raise Doubt(seen + lost + _STATE_THE_MODEL) from error
         self._compile(model)
 
     def weigh_unsaved(self, example: object) -> None:
@@ -319,7 +308,9 @@ class _Loader:
             if lost := [argument for argument in uses if use in uses[argument]]:
                 origin.doubts[use] = (
                     f"{self.saved.architecture or self.saved.path} does not hold {listing(lost)}, "
-                    f"and the weights do not settle that.\n{_STATE_THE_MODEL}"
+                    f"and the weights do not settle that.\n"
+                    + _STATE_THE_MODEL
+                    + ". If training used the defaults, Name may be the model's class."
                 )
         if self.wants_optimizer and (doubt := origin.doubt_on(*STEP)):
             self.opened.optimizer_problem = doubt
@@ -336,7 +327,7 @@ class _Loader:
                 optimizer = compiling.saved_optimizer(self.reviver)
         except GradscopeError as error:
             if not (own_optimizer and isinstance(error, Doubt)):
-                opened.optimizer_problem = str(error)
+                opened.optimizer_problem = error.message
         self.reviver.watch.take()
         try:
             loss = compiling.saved_loss(self.reviver)
@@ -349,7 +340,7 @@ class _Loader:
         except GradscopeError as error:
             loss = {}
             if not own_loss:
-                opened.loss_problem = str(error)
+                opened.loss_problem = error.message
         if optimizer and not loss and not own_optimizer:
             compiling.compile_model(model, {}, optimizer)
         if self.wants_optimizer and not opened.optimizer_problem:
@@ -362,4 +353,4 @@ class _Loader:
             if not compiling.restore_optimizer(model, self.saved):
                 self.opened.notes.append("The file holds no optimiser state, so it starts afresh.")
         except GradscopeError as error:
-            self.opened.optimizer_problem = str(error)
+            self.opened.optimizer_problem = error.message

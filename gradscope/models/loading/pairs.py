@@ -22,12 +22,8 @@ def only_weights_for(architecture: Path) -> Path:
     found = weights_for(architecture)
     if not found:
         raise GradscopeError(
-            Message(
-                "{} describes a model's layers, but no weights file lies beside it.\n"
-                "Give what save_weights() wrote as the model, with {--code {}}",
-                architecture,
-                architecture,
-            )
+            f"{architecture} describes a model's layers, but no weights file lies beside it.\n"
+            + Message("Give what save_weights() wrote as the model, with {--code {}}", architecture)
         )
     if len(found) > 1:
         raise Doubt(

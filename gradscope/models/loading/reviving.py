@@ -15,12 +15,12 @@ import numpy as np
 
 from gradscope.base.errors import Doubt, GradscopeError
 from gradscope.base.messages import Message
+from gradscope.models.failures import loading, undefined
 from gradscope.models.loading import trust
 from gradscope.models.loading.arguments import Watch
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import archive_format, is_keras2, private
 from gradscope.models.loading.limits import config_nodes
-from gradscope.models.loading.problems import explained, undefined
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.user_code import Code, take_base_arguments
 from gradscope.models.loading.versions import check_builtins, upgrade_advice
@@ -76,10 +76,8 @@ class Reviver:
                     raise Doubt(
                         f"{self.saved.path} holds the layers of {kind.__name__}, and not its "
                         "arguments.\n"
-                        + Message(
-                            "Leave out {--code=}, or name a function that returns the model as it "
-                            "was trained: {--code FILE.py:Name}"
-                        )
+                        + Message("Leave out {--code=}, or name a function that returns the model ")
+                        + Message("as it was trained: {--code FILE.py:Name}")
                     )
 
     def _from_keras2_h5(self, config: dict[str, Any]) -> "keras.Model":
@@ -122,7 +120,7 @@ class Reviver:
         library = self.library
         fix = upgrade_advice(self.saved, library) or fix
         check_builtins(self.saved, config, library)
-        with self.code.running(failure, fix) if self.code else explained(failure, fix):
+        with self.code.running(failure, fix) if self.code else loading(failure, fix):
             config = copy.deepcopy(config)  # Keras writes into configs
             if not self.trusted:
                 trust.check_config(self.saved.path, config)
@@ -224,5 +222,5 @@ def _import_keras_hub() -> None:
             "Install it with: pip install keras-hub"
         )
     fix = "Install a version of Keras that this keras-hub supports."
-    with explained("the model needs keras-hub, which failed to import", fix):
+    with loading("the model needs keras-hub, which failed to import", fix):
         importlib.import_module("keras_hub")

@@ -15,11 +15,11 @@ import h5py
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
+from gradscope.models.failures import reading
 from gradscope.models.loading import limits
 from gradscope.models.loading.layouts import CONFIG, METADATA, WEIGHTS, Layout, identify
 from gradscope.models.loading.libraries import keras_library, private
 from gradscope.models.loading.pairs import only_weights_for
-from gradscope.models.loading.problems import reading
 
 _LOOKUPS = ("TextVectorization", "StringLookup", "IntegerLookup")
 
@@ -35,9 +35,7 @@ class Saved:
     keras: str | None = None  # that version in full, if the file says
     config: dict[str, Any] = field(default_factory=dict)  # the architecture
     training: dict[str, Any] = field(default_factory=dict)  # the arguments of compile()
-    architecture: Path | None = (
-        None  # the JSON that the config is from, if it is not the file's own
-    )
+    architecture: Path | None = None  # the JSON that the config is from, if not the file's own
 
     @property
     def checkpoint(self) -> str | None:
@@ -95,10 +93,8 @@ def with_architecture(weights: Saved, path: Path) -> Saved:
                 raise GradscopeError(
                     f"neither {path} nor {saved.path} holds the vocabulary of the layer "
                     f"{inner.get('name')!r}.\n"
-                    + Message(
-                        "Save the whole model with model.save(), or name a function that returns "
-                        "it with its vocabulary: {--code FILE.py:Name}"
-                    )
+                    "Save the whole model with model.save(), or name a function that returns "
+                    + Message("it with its vocabulary: {--code FILE.py:Name}")
                 )
     return _uncompiled(saved)
 

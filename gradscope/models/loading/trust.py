@@ -9,9 +9,9 @@ from typing import Any
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
+from gradscope.models.failures import undefined
 from gradscope.models.loading.libraries import private
 from gradscope.models.loading.limits import config_nodes
-from gradscope.models.loading.problems import undefined
 from gradscope.models.loading.saved import read_graph
 from gradscope.models.runtime import import_tensorflow
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from gradscope.base.errors import GradscopeError, nearest
 from gradscope.base.messages import Message
+from gradscope.models.failures import loading
 from gradscope.models.loading.libraries import is_keras2, library_of
-from gradscope.models.loading.problems import explained
 
 _serial = itertools.count()
 # A script imports these for its evaluation, under the names of Keras's losses and activations.
@@ -88,7 +88,7 @@ class Code:
     def running(self, failure: str, fix: str) -> Iterator[None]:
         """Run the user's code: it can import its neighbours, and cannot print among results."""
         modules, real_import = set(sys.modules), builtins.__import__
-        with explained(failure, fix, self.files), contextlib.redirect_stdout(sys.stderr):
+        with loading(failure, fix, self.files), contextlib.redirect_stdout(sys.stderr):
             sys.path.insert(0, str(self._folder))
             if is_keras2(self.library):
                 builtins.__import__ = self._keras2_importer(real_import)

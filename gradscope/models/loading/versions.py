@@ -23,10 +23,8 @@ def refuse_keras1(saved: Saved) -> None:
         raise GradscopeError(
             f"{saved.path} was saved by Keras {saved.keras}. Keras 1's layers cannot be rebuilt "
             f"by this Keras, {importlib.import_module('keras').__version__}.\n"
-            + Message(
-                "Write a function that returns the model, and load the file as its weights: "
-                "{--code FILE.py:Name}"
-            )
+            "Write a function that returns the model, and load the file as its weights: "
+            + Message("{--code FILE.py:Name}")
         )
 
 

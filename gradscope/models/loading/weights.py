@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import h5py
 
 from gradscope.base.errors import listing
+from gradscope.models.failures import loading
 from gradscope.models.loading.checkpoints import load_checkpoint
 from gradscope.models.loading.layouts import Layout
 from gradscope.models.loading.libraries import (
@@ -17,7 +18,6 @@ from gradscope.models.loading.libraries import (
     library_of,
     private,
 )
-from gradscope.models.loading.problems import explained
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.unset import all_set
 from gradscope.models.loading.versions import upgrade_advice
@@ -34,7 +34,7 @@ def load_weights(model: "keras.Model", saved: Saved) -> None:
     library = library_of(model)
     failure = f"the weights in {saved.path} do not fit the model"
     fix = f"{_FIX}\n{upgrade_advice(saved, library) or ''}".rstrip()
-    with explained(failure, fix), warnings.catch_warnings():
+    with loading(failure, fix), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras warns of what we refuse
         if saved.checkpoint:
             load_checkpoint(model, saved)
