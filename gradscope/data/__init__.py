@@ -1,6 +1,6 @@
 """Data from files and live objects: read a batch at a time, and checked against the model."""
 
-from gradscope.base.spec import Batch, Input, LossKind, Output, Signature
+from gradscope.base.spec import Batch, Input, Output, Signature
 from gradscope.data.advice import logits_warning, pixel_warning
 from gradscope.data.batches import Data, check_batch
 from gradscope.data.formats import is_data
@@ -13,7 +13,6 @@ __all__ = [
     "Data",
     "DataOptions",
     "Input",
-    "LossKind",
     "Output",
     "Signature",
     "Source",

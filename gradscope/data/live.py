@@ -97,12 +97,8 @@ def to_group(value: Any, label: str) -> Group:
             return ordered
         names = tuple(getattr(item, "columns", ()))
         named = bool(names) and all(isinstance(column, str) for column in names)
-        return Field(
-            name,
-            to_array(item, name),
-            columns=names if named else None,
-            guessed=names if named else (),
-        )
+        columns = names if named else None
+        return Field(name, to_array(item, name), columns=columns, guessed=columns or ())
 
     if isinstance(value, Mapping):
         present = {str(key): item for key, item in value.items() if item is not None}
@@ -166,20 +162,16 @@ class Keyed(Contents):
         return _ordered(next(given, None), field.label) or field
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
-        if inputs is None and not self.options.x and not self.options.split:
-            taken = (
-                *self.options.y,
-                self.options.sample_weight,
-                self.options.id,
-                self.options.group,
-            )
+        options = self.options
+        if inputs is None and not options.x and not options.split:
+            taken = (*options.y, options.sample_weight, options.id, options.group)
             rest = [k for k in self.arrays if k not in taken and not keys.has_role(k, NOT_INPUTS)]
             labelled = len(rest) < len(self.arrays)
             usual = ("x", "arr_0", *(keys.INPUTS if labelled and len(rest) == 1 else ()))
             if rest and not any(
                 keys.has_role(key, usual) or keys.qualifier(key) in keys.SPLIT_NAMES for key in rest
             ):
-                names = self.field(self.options.id) if self.options.id else None
+                names = self.field(options.id) if options.id else None
                 return Selection({k.removeprefix("x/"): self.field(k) for k in rest}, names=names)
         return super().select(inputs, outputs, log)
 

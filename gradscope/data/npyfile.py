@@ -118,11 +118,8 @@ class RawArray(SpanArray):
                 block = self._values(source, first * length, count * length)
                 columns[first : first + count] = block.reshape(count, length)[:, rows]
         else:
-            cuts = [
-                0,
-                *(np.flatnonzero(np.diff(rows // (BLOCK_BYTES // size or 1))) + 1),
-                len(rows),
-            ]
+            blocks = rows // (BLOCK_BYTES // size or 1)
+            cuts = [0, *(np.flatnonzero(np.diff(blocks)) + 1), len(rows)]
             for low, high in itertools.pairwise(cuts):
                 first, picks = int(rows[low]), rows[low:high] - rows[low]
                 for column in range(width):

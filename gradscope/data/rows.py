@@ -23,8 +23,12 @@ def wants_wrong(options: DataOptions) -> bool:
 
 
 def sampled(rows: np.ndarray, options: DataOptions) -> np.ndarray:
-    count = min(len(rows), options.sample or len(rows))
-    return rows[np.sort(np.random.default_rng(options.seed).choice(len(rows), count, False))]
+    return rows[_picks(len(rows), options)]
+
+
+def _picks(total: int, options: DataOptions) -> np.ndarray:
+    count = min(total, options.sample or total)
+    return np.sort(np.random.default_rng(options.seed).choice(total, count, replace=False))
 
 
 def _words(given: Rows) -> list[tuple[str, str]]:
@@ -106,8 +110,7 @@ def choose_rows(
             + Message("Choose fewer with {--slice=} or {--sample=}.")
         )
     if count < len(rows):
-        picks = np.random.default_rng(options.seed).choice(len(rows), count, replace=False)
-        return rows.start + np.sort(picks).astype(np.int64) * rows.step
+        return rows.start + _picks(len(rows), options).astype(np.int64) * rows.step
     if options.sample is not None and options.sample > count:
         asked = Message("{--sample {}} asks for more", options.sample)
         log.note(asked + f" than the {count:,} rows: using them all")

@@ -1,7 +1,6 @@
 """The record of how far an unfinished run has come."""
 
 import json
-import os
 import platform
 import time
 import zipfile
@@ -14,7 +13,7 @@ import numpy as np
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message, Option
 from gradscope.store.layout import Key
-from gradscope.store.target import Partial
+from gradscope.store.target import Partial, replacing
 
 
 @dataclass
@@ -27,12 +26,8 @@ class Checkpoint:
     def save(self, partial: Partial, earlier_pass: int = 0) -> None:
         own = {"keys": list(self.state), "synced": self.synced, "boot": _boot()}
         header = np.frombuffer(json.dumps([self.header, own]).encode(), np.uint8)
-        with partial.next_checkpoint.open("wb") as file:
+        with replacing(partial.saved(earlier_pass), self.synced) as file:
             np.savez(file, *self.state.values(), header=header)
-            if self.synced:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(partial.next_checkpoint, partial.saved(earlier_pass))
 
 
 def load(partial: Partial, earlier_pass: int = 0) -> Checkpoint | None:

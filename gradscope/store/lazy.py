@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.factors import outer_rows, scattered_rows
 
 BLOCK_VALUES = 1 << 21
 
@@ -98,14 +99,13 @@ def expand(parts: dict[str, Any], source_shape: list[int]) -> LazyArray:
     shape = tuple(source_shape)
 
     def from_factors(rows: Any) -> np.ndarray:
-        left, right = parts["left"][rows], parts["right"][rows]
-        return (left.transpose(0, 2, 1) @ right).reshape(len(left), *shape)
+        dense = outer_rows(parts["left"][rows], parts["right"][rows])
+        dense += 0  # so that no zero shows a minus sign
+        return dense.reshape(len(dense), *shape)
 
     def from_touched_rows(rows: Any) -> np.ndarray:
-        ids, values = parts["ids"][rows], parts["values"][rows]
-        dense = np.zeros((len(ids), shape[0], values.shape[2]), values.dtype)
-        np.add.at(dense, (np.arange(len(ids))[:, None], ids), values)
-        return dense.reshape(len(ids), *shape)
+        dense = scattered_rows(parts["ids"][rows], parts["values"][rows], shape[0])
+        return dense.reshape(len(dense), *shape)
 
     for names, read in ((("left", "right"), from_factors), (("ids", "values"), from_touched_rows)):
         if set(parts) == set(names):

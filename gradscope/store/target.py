@@ -4,9 +4,10 @@ import errno
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -39,6 +40,28 @@ def writing(path: Path) -> Iterator[None]:
         raise Stopped(
             Message("cannot write {}: {} another place with {-o=}.", path, cause)
         ) from error
+
+
+@contextmanager
+def replacing(
+    path: Path, sync: bool, move: Callable[[Path], None] | None = None
+) -> Iterator[BinaryIO]:
+    """A new file that takes the path's place in one step. `move` may put it elsewhere."""
+    final = Path(os.path.realpath(path))
+    draft = final.with_name(f".gradscope-{os.urandom(8).hex()}.partial")
+    file = draft.open("xb")
+    try:
+        with file:
+            yield file
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        if move:
+            move(draft)
+        else:
+            os.replace(draft, final)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def check_target(path: Path, protect: Iterable[Path], force: bool, command: str) -> None:
@@ -138,20 +161,14 @@ class Partial:
         self.data = folder / "data"
         self.text = folder / "text"
         self.checkpoint = folder / "checkpoint"
-        self.next_checkpoint = folder / "next-checkpoint"
 
     def saved(self, earlier_pass: int) -> Path:
         return self.folder / f"pass-{earlier_pass}" if earlier_pass else self.checkpoint
 
     def clear(self) -> None:
         # The checkpoint goes first: it must never outlive the rows that it vouches for.
-        for file in (
-            self.checkpoint,
-            self.next_checkpoint,
-            self.text,
-            self.data,
-            *self.folder.glob("pass-*"),
-        ):
+        others = [*self.folder.glob("pass-*"), *self.folder.glob(".gradscope-*")]
+        for file in (self.checkpoint, self.text, self.data, *others):
             file.unlink(missing_ok=True)
 
     def release(self, keep: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.foreign import foreign_kind
 from gradscope.data.contents import Contents
 from gradscope.data.formats import hdf5, images, jsonl, npy, npz, parquet, table
 from gradscope.data.npyfile import unreadable
@@ -14,20 +15,6 @@ from gradscope.data.options import DataOptions
 from gradscope.data.textfile import is_packed
 
 HEAD_BYTES = 64 * 1024
-
-# First bytes of what people mistake for data, with what to call it.
-FOREIGN = {
-    **dict.fromkeys(
-        (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
-        "a Python pickle, which is never opened because it can run code",
-    ),
-    b"ARROW1": "an Arrow file",
-    b"MATLAB": "a MATLAB file from before version 7.3",
-    b"\xd0\xcf\x11\xe0": "an Excel or Office file",
-    b"SQLite format": "an SQLite database",
-    b"%PDF": "a PDF document",
-    b"version https://git-lfs": "a Git LFS pointer: fetch the real file with git lfs pull",
-}
 
 
 class Format(Protocol):
@@ -55,10 +42,9 @@ def _format_of(path: Path) -> Format:
         raise GradscopeError(f"{path} is a pipe or a device. Save the data to a file first.")
     if head == b"":
         raise GradscopeError(f"{path} is empty (0 bytes). Copy or save it again.")
-    what = next((name for magic, name in FOREIGN.items() if head and head.startswith(magic)), None)
-    for candidate in FORMATS:
-        # A MATLAB 7.3 file is HDF5 behind a header of its own.
-        if (what is None or candidate is hdf5) and candidate.claims(path, head):
+    what = foreign_kind(head or b"")
+    for candidate in () if what else FORMATS:
+        if candidate.claims(path, head):
             return candidate
     if head and is_packed(head):
         what = "compressed, and not a text table: unpack it first"

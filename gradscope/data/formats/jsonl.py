@@ -68,5 +68,4 @@ def holds_data(path: Path) -> bool:
     return True
 
 
-def read(path: Path, options: DataOptions, resources: ExitStack) -> JsonLines:
-    return JsonLines(path, options, resources)
+read = JsonLines

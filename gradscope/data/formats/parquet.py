@@ -159,5 +159,4 @@ def holds_data(path: Path) -> bool:
     return True
 
 
-def read(path: Path, options: DataOptions, resources: ExitStack) -> Parquet:
-    return Parquet(path, options, resources)
+read = Parquet

@@ -141,5 +141,4 @@ def holds_data(path: Path) -> bool:
     return not exported and (_named_so(path) or (len(layout.names) > 1 and layout.separator != " "))
 
 
-def read(path: Path, options: DataOptions, resources: ExitStack) -> Table:
-    return Table(path, options, resources)
+read = Table

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.base import device
+from gradscope.base.factors import outer_rows
 from gradscope.engine.factors.terms import Gradient, Outer, Scattered
 from gradscope.engine.graphs import Shape, map_tensors, tensors_in
 from gradscope.engine.request import Results
@@ -63,11 +64,8 @@ def expanded(results: Results) -> Results:
 def _expand(gradient: Gradient, out: np.ndarray) -> None:
     match gradient.terms:
         case (Outer(left, right),):
-            with np.errstate(all="ignore"):  # non-finite gradients are reported elsewhere
-                np.multiply(
-                    left.swapaxes(1, 2), right, out=out.reshape(len(out), left.shape[2], -1)
-                )
-        case (Scattered(ids, values, size),):
+            outer_rows(left, right, out.reshape(len(out), left.shape[2], -1))
+        case (Scattered(ids, values, size),):  # the ids are distinct, and assigning is faster
             rows, places = np.nonzero(ids >= 0)
             out.reshape(len(out), size, -1)[rows, ids[rows, places]] = values[rows, places]
 

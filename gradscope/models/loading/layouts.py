@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.foreign import foreign_kind
 from gradscope.base.hdf5 import read_hdf5
 from gradscope.models.failures import reading
 from gradscope.models.loading import limits
@@ -16,20 +17,6 @@ CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 _CHECKPOINT_MAGIC = bytes.fromhex("57fb808b247547db")
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _MODEL_JSON = rb'\s*\{.*"class_name":\s*"[^"]*",\s*"(compile_)?config":\s*[{\[]'
-_FOREIGN = (
-    (rb"\x93NUMPY", "a NumPy array; the model comes first, then the data"),
-    (rb"\x80[\x02-\x05]", "a Python pickle, which gradscope never loads"),
-    (rb"....TFL3", "a TensorFlow Lite model, which has no gradients"),
-    (rb"version https://git-lfs", "a Git LFS pointer; fetch the model with `git lfs pull`"),
-    (rb"\s*<(?i:!doctype|html)", "a web page, perhaps from a failed download"),
-    (rb"\x1f\x8b", "gzip-compressed; unpack it first"),
-    (rb"\x89PNG|\xff\xd8\xff", "an image"),
-    (rb'.{4}\0{4}\{"', "a safetensors file"),
-    (rb"GGUF", "a GGUF model"),
-    (rb"\x08[\x03-\x0f][\x12\x3a]", "an ONNX model"),
-    (rb"\s*\{", "a JSON file, with no weights"),
-    (rb"[^\0-\x08\x0e-\x1f]+\Z", "a text file"),
-)
 
 
 class Layout(enum.Enum):
@@ -120,8 +107,7 @@ def _identify_file(path: Path) -> tuple[Path, Layout]:
         raise ValueError("it does not end as a checkpoint's index does")
     if re.search(r"\.data-\d+-of-\d+$", path.name):
         raise _foreign(path, "one part of a checkpoint; give the .index file beside it")
-    kinds = (what for pattern, what in _FOREIGN if re.match(pattern, head, re.DOTALL))
-    raise _foreign(path, next(kinds, "a file of an unknown kind"))
+    raise _foreign(path, foreign_kind(head, as_model=True) or "a file of an unknown kind")
 
 
 def _identify_archive(path: Path) -> Layout:
