@@ -85,7 +85,7 @@ class Field:
 Group = Field | Sequence[Field | None] | dict[str, Field]
 
 
-class Names(Array):
+class AsText(Array):
     """Any array with one value a row, as text. A whole number has no decimal point."""
 
     def __init__(self, values: Array) -> None:

@@ -24,7 +24,7 @@ from gradscope.data.labels import adapt_labels, adapt_weights, refuse_broadcast
 from gradscope.data.limits import MIB
 from gradscope.data.lists import class_names
 from gradscope.data.live import to_selection
-from gradscope.data.log import Log, Place
+from gradscope.data.log import Excerpt, Log
 from gradscope.data.matching import count_rows, match
 from gradscope.data.options import DataOptions, parse_scale
 from gradscope.data.uneven import Padded
@@ -53,10 +53,10 @@ class Adapter:
     adapt: Callable[..., np.ndarray]
 
     def check(self, rows: np.ndarray, values: np.ndarray, log: Log, scan: bool) -> np.ndarray:
-        place = Place(self.field.label, rows, log, self.field.hint, typed=not self.field.flat)
-        values = self.adapt(values, place=place)
+        excerpt = Excerpt(self.field.label, rows, log, self.field.hint, typed=not self.field.flat)
+        values = self.adapt(values, excerpt=excerpt)
         if scan:
-            warn_non_finite(values, place)
+            warn_non_finite(values, excerpt)
         return values
 
     def read(self, rows: np.ndarray, log: Log, scan: bool = True) -> np.ndarray:

@@ -11,7 +11,7 @@ from gradscope.data import limits
 from gradscope.data.arrays import Array, Field, as_text, is_text
 from gradscope.data.grid import Coded
 from gradscope.data.inputs import fitted, require_whole
-from gradscope.data.log import Log, Place
+from gradscope.data.log import Excerpt, Log
 
 _GAPS = {"NA", "N/A", "#N/A", "n/a", "<NA>", "nan", "NaN", "NULL", "?"}
 
@@ -55,7 +55,7 @@ class OneHot(Array):
     def take(self, rows: np.ndarray) -> np.ndarray:
         numbers, classes = self.field.array.take(rows).reshape(-1, 1), self.shape[1]
         rule = f"but labels must be whole class numbers from 0 to {classes - 1}."
-        require_whole(numbers, 0, classes - 1, Place(self.field.label, rows, Log()), rule)
+        require_whole(numbers, 0, classes - 1, Excerpt(self.field.label, rows, Log()), rule)
         return (numbers == np.arange(classes)).astype(self.dtype)
 
 

@@ -6,7 +6,7 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
 from gradscope.base.spec import Input
 from gradscope.data.arrays import is_float, is_text
-from gradscope.data.log import Place
+from gradscope.data.log import Excerpt
 
 Shape = tuple[int | None, ...]
 
@@ -31,45 +31,45 @@ def fitted(shape: tuple[int, ...], wanted: Shape | None) -> tuple[int, ...] | No
     return next((choice for choice in choices if matches(choice, wanted)), None)
 
 
-def reshaped(values: np.ndarray, shape: tuple[int, ...], place: Place) -> np.ndarray:
+def reshaped(values: np.ndarray, shape: tuple[int, ...], excerpt: Excerpt) -> np.ndarray:
     if values.shape[1:] == shape:
         return values
-    if place.typed:
-        place.log.note(f"{place.label}: rows of shape {values.shape[1:]} are read as {shape}")
+    if excerpt.typed:
+        excerpt.log.note(f"{excerpt.label}: rows of shape {values.shape[1:]} are read as {shape}")
     return values.reshape(len(values), *shape)
 
 
-def cast(values: np.ndarray, dtype: np.dtype, place: Place) -> np.ndarray:
+def cast(values: np.ndarray, dtype: np.dtype, excerpt: Excerpt) -> np.ndarray:
     if values.dtype == dtype:
         return values
     if not values.dtype.isnative:
-        place.log.note(f"{place.label}: byte order changed to this machine's")
+        excerpt.log.note(f"{excerpt.label}: byte order changed to this machine's")
     # Between integer types nothing changes that a user could care about.
     integers = {values.dtype.kind, dtype.kind} <= {"i", "u"}
-    if place.typed and values.dtype.name != dtype.name and not integers:
-        place.log.note(f"{place.label}: {values.dtype.name} values are read as {dtype.name}")
+    if excerpt.typed and values.dtype.name != dtype.name and not integers:
+        excerpt.log.note(f"{excerpt.label}: {values.dtype.name} values are read as {dtype.name}")
     with np.errstate(over="ignore", invalid="ignore"):  # reported as non-finite
         return values.astype(dtype)
 
 
-def require_numbers(values: np.ndarray, place: Place, user: str) -> None:
+def require_numbers(values: np.ndarray, excerpt: Excerpt, user: str) -> None:
     if values.dtype.kind not in "biu" and not is_float(values.dtype):
         held = "text" if is_text(values.dtype) else f"{values.dtype.name} values"
-        raise place.wrong_shape(f"{place.label} holds {held}, but {user} needs real numbers.")
+        raise excerpt.wrong_shape(f"{excerpt.label} holds {held}, but {user} needs real numbers.")
 
 
-def require_whole(values: np.ndarray, low: int, high: int, place: Place, rule: str) -> None:
+def require_whole(values: np.ndarray, low: int, high: int, excerpt: Excerpt, rule: str) -> None:
     """Refuse values that a cast or a lookup would silently change."""
     if values.dtype.kind in "biu":
         if not values.size or (low <= int(values.min()) and int(values.max()) <= high):
             return
         wide = values.astype(np.int64) if values.dtype.kind == "b" else values
-        place.refuse((wide < low) | (wide > high), values, rule)
+        excerpt.refuse((wide < low) | (wide > high), values, rule)
     else:
         with np.errstate(invalid="ignore"):
             wide = values.astype(np.float64)
             good = (wide >= low) & (wide < high + 1) & (wide == np.floor(wide))
-        place.refuse(~good, values, rule)
+        excerpt.refuse(~good, values, rule)
 
 
 def takes_scale(spec: Input, held: np.dtype, alone: bool) -> bool:
@@ -82,47 +82,47 @@ def takes_scale(spec: Input, held: np.dtype, alone: bool) -> bool:
 
 
 def adapt_input(
-    values: np.ndarray, spec: Input, place: Place, scale: float | None = None
+    values: np.ndarray, spec: Input, excerpt: Excerpt, scale: float | None = None
 ) -> np.ndarray:
     """Rows in the input's shape and dtype; the same array when it is right already."""
     shape = fitted(values.shape[1:], spec.shape)
     if shape is None:
-        raise place.wrong_shape(
+        raise excerpt.wrong_shape(
             f"the model's input '{spec.name}' expects rows of shape {spec.shape}, "
-            f"but {place.label} has {values.shape[1:]}."
+            f"but {excerpt.label} has {values.shape[1:]}."
         )
-    values = reshaped(values, shape, place)
+    values = reshaped(values, shape, excerpt)
     if spec.dtype == "string" or (spec.dtype is None and is_text(values.dtype)):
         if not is_text(values.dtype):
-            raise place.wrong_shape(
-                f"the model's input '{spec.name}' takes text, but {place.label} holds numbers."
+            raise excerpt.wrong_shape(
+                f"the model's input '{spec.name}' takes text, but {excerpt.label} holds numbers."
             )
         return values.astype(object, copy=False)
-    require_numbers(values, place, f"the model's input '{spec.name}'")
+    require_numbers(values, excerpt, f"the model's input '{spec.name}'")
     dtype = np.dtype(spec.dtype) if spec.dtype else values.dtype.newbyteorder("=")
     if scale is not None:
         if spec.dtype is None and not is_float(dtype):
             dtype = np.dtype(np.float32)
-        values = _scaled(values, scale, dtype, place)
+        values = _scaled(values, scale, dtype, excerpt)
     if spec.vocabulary is not None:
         rule = (
             f"but ids for input '{spec.name}' must be whole numbers from 0 to "
             f"{spec.vocabulary - 1}.\nEncode the data with the model's own vocabulary."
         )
-        require_whole(values, 0, spec.vocabulary - 1, place, rule)
+        require_whole(values, 0, spec.vocabulary - 1, excerpt, rule)
     if dtype.kind in "biu" and not np.can_cast(values.dtype, dtype):
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         rule = f"but input '{spec.name}' is {dtype.name}: whole numbers from {low} to {high}."
-        require_whole(values, low, high, place, rule)
-    return cast(values, dtype, place)
+        require_whole(values, low, high, excerpt, rule)
+    return cast(values, dtype, excerpt)
 
 
-def _scaled(values: np.ndarray, scale: float, dtype: np.dtype, place: Place) -> np.ndarray:
+def _scaled(values: np.ndarray, scale: float, dtype: np.dtype, excerpt: Excerpt) -> np.ndarray:
     if not is_float(dtype):
         raise GradscopeError(
-            Message("{--scale=} would make fractions of {}, ", place.label)
+            Message("{--scale=} would make fractions of {}, ", excerpt.label)
             + Message("but the model takes it as {}. Leave {--scale=} out.", dtype.name)
         )
-    place.log.note(Message("{}: multiplied by {:.6g} ({--scale=})", place.label, scale))
+    excerpt.log.note(Message("{}: multiplied by {:.6g} ({--scale=})", excerpt.label, scale))
     with np.errstate(over="ignore", invalid="ignore"):
         return np.multiply(values, scale, dtype=np.float64).astype(dtype, copy=False)

@@ -18,28 +18,28 @@ from gradscope.data.inputs import (
     require_whole,
     reshaped,
 )
-from gradscope.data.log import Place
+from gradscope.data.log import Excerpt
 
 INT32 = np.dtype(np.int32)
 # Soft labels that were rounded, or kept in half precision, miss by about this much.
 ROUNDING = 1e-2
 
 
-def adapt_labels(values: np.ndarray, spec: Output, real: np.dtype, place: Place) -> np.ndarray:
+def adapt_labels(values: np.ndarray, spec: Output, real: np.dtype, excerpt: Excerpt) -> np.ndarray:
     """Labels in the shape and dtype that the loss takes. `real` is the model's float type."""
     if spec.loss == "other":
         if is_text(values.dtype):
             return values.astype(object, copy=False)
-        require_numbers(values, place, "the loss")
+        require_numbers(values, excerpt, "the loss")
         if (long := too_long_for_ctc(values, spec)).any():
-            place.log.warn(
-                f"row {place.first(long)} of {place.label} needs more than the output's "
+            excerpt.log.warn(
+                f"row {excerpt.first(long)} of {excerpt.label} needs more than the output's "
                 f"{spec.shape[0]} steps, so its CTC loss and gradient mean nothing. "
                 "`gradscope doctor` lists such rows.",
-                topic=f"ctc {place.label}",
+                topic=f"ctc {excerpt.label}",
             )
-        return cast(values, values.dtype.newbyteorder("="), place)
-    require_numbers(values, place, "the loss")
+        return cast(values, values.dtype.newbyteorder("="), excerpt)
+    require_numbers(values, excerpt, "the loss")
     wanted = _wanted(spec)
     # One whole number a row is the usual form for a single unit, so it gets no note.
     if wanted == (1,) and values.ndim == 1:
@@ -48,18 +48,18 @@ def adapt_labels(values: np.ndarray, spec: Output, real: np.dtype, place: Place)
         values = values.astype(real)
     shape = fitted(values.shape[1:], wanted)
     if shape is None:
-        raise place.wrong_shape(_mismatch(values.shape[1:], wanted, spec, place))
-    values = reshaped(values, shape, place)
+        raise excerpt.wrong_shape(_mismatch(values.shape[1:], wanted, spec, excerpt))
+    values = reshaped(values, shape, excerpt)
     if spec.loss == "sparse":
-        _check_classes(values, spec, place)
-        return cast(values, INT32, place)
+        _check_classes(values, spec, excerpt)
+        return cast(values, INT32, excerpt)
     if spec.loss in ("binary", "categorical"):
         rule = f"but labels for a {spec.loss} loss must lie between 0 and 1."
         outside = (values < -1e-6) | (values > 1 + 1e-6)
-        place.refuse(outside & np.isfinite(values), values, rule)
+        excerpt.refuse(outside & np.isfinite(values), values, rule)
     if spec.loss == "categorical" and values.ndim > 1:
-        _check_one_hot(values, place)
-    return cast(values, real, place)
+        _check_one_hot(values, excerpt)
+    return cast(values, real, excerpt)
 
 
 def refuse_broadcast(signature: Signature, x: Sequence[Field], y: Sequence[Field | None]) -> None:
@@ -91,10 +91,10 @@ def _wanted(spec: Output) -> Shape:
     return spec.shape[:-1] if spec.loss == "sparse" else spec.shape
 
 
-def _mismatch(shape: tuple[int, ...], wanted: Shape, spec: Output, place: Place) -> str:
+def _mismatch(shape: tuple[int, ...], wanted: Shape, spec: Output, excerpt: Excerpt) -> str:
     message = (
         f"the loss of output '{spec.name}' needs labels of shape {wanted} for each row, "
-        f"but {place.label} has {shape}."
+        f"but {excerpt.label} has {shape}."
     )
     if spec.loss == "sparse" and matches(shape, spec.shape):
         return message + Message("\nIf they are one-hot, use {--loss categorical_crossentropy}.")
@@ -106,47 +106,47 @@ def _mismatch(shape: tuple[int, ...], wanted: Shape, spec: Output, place: Place)
     return f"{message}\nOne label would be broadcast over the whole output: give one for each unit."
 
 
-def _check_classes(values: np.ndarray, spec: Output, place: Place) -> None:
+def _check_classes(values: np.ndarray, spec: Output, excerpt: Excerpt) -> None:
     classes = spec.shape[-1] if spec.shape else None
     last = (classes or 2**31) - 1
     if spec.ignore_class is not None:
         values = np.where(values == spec.ignore_class, 0, values)
     rule = f"but labels for output '{spec.name}' must be whole class numbers from 0 to {last}."
-    require_whole(values, 0, last, place, rule)
+    require_whole(values, 0, last, excerpt, rule)
 
 
-def _check_one_hot(values: np.ndarray, place: Place) -> None:
+def _check_one_hot(values: np.ndarray, excerpt: Excerpt) -> None:
     sums = values.sum(axis=-1, dtype=np.float64).reshape(len(values), -1)
     # Single steps of a sequence may be all zero: that is how padding is written.
     empty = (sums == 0).all(axis=1)
     rule = "in every class, so it has no label.\nA one-hot row needs one 1: fix or drop the row."
-    place.refuse(empty, sums[:, 0], rule)
+    excerpt.refuse(empty, sums[:, 0], rule)
     odd = (np.abs(sums - 1) > ROUNDING) & (sums != 0)
     if odd.any():
-        place.log.warn(
-            f"row {place.first(odd)} of {place.label} does not sum to 1, as labels for a "
+        excerpt.log.warn(
+            f"row {excerpt.first(odd)} of {excerpt.label} does not sum to 1, as labels for a "
             "categorical loss should. For several classes a row, the loss is binary_crossentropy.",
-            topic=f"sum {place.label}",
+            topic=f"sum {excerpt.label}",
         )
 
 
-def adapt_weights(values: np.ndarray, spec: Output, real: np.dtype, place: Place) -> np.ndarray:
+def adapt_weights(values: np.ndarray, spec: Output, real: np.dtype, excerpt: Excerpt) -> np.ndarray:
     """One weight a row, or one for each step or position of the output."""
-    require_numbers(values, place, "a sample weight")
+    require_numbers(values, excerpt, "a sample weight")
     shape = values.shape[1:]
     if shape[-1:] == (1,):
         shape = shape[:-1]
     steps = spec.shape[:-1]
     if shape and not matches(shape, steps[: len(shape)]) and spec.loss != "other":
         either = f", or {steps} for each row" if steps else ""
-        raise place.wrong_shape(
+        raise excerpt.wrong_shape(
             f"sample weights for output '{spec.name}' must be one number a row{either}, "
-            f"but {place.label} has rows of shape {values.shape[1:]}."
+            f"but {excerpt.label} has rows of shape {values.shape[1:]}."
         )
     if (negative := values < 0).any():
-        place.log.warn(
-            f"{place.label} holds negative sample weights, first seen in row "
-            f"{place.first(negative)}. They reverse those rows' gradients.",
-            topic=f"negative {place.label}",
+        excerpt.log.warn(
+            f"{excerpt.label} holds negative sample weights, first seen in row "
+            f"{excerpt.first(negative)}. They reverse those rows' gradients.",
+            topic=f"negative {excerpt.label}",
         )
-    return cast(reshaped(values, shape, place), real, place)
+    return cast(reshaped(values, shape, excerpt), real, excerpt)

@@ -40,8 +40,8 @@ class Log:
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where some rows came from."""
+class Excerpt:
+    """Some rows of a field, as messages name them."""
 
     label: str  # such as "'x' in data.npz"
     index: np.ndarray  # their row numbers
@@ -62,3 +62,6 @@ class Place:
 
     def wrong_shape(self, message: str) -> GradscopeError:
         return GradscopeError(message + "\n" + self.hint if self.hint else message)
+
+
+Place = Excerpt  # as advice.py imports it

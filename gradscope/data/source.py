@@ -13,7 +13,7 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message, Option
 from gradscope.base.spec import Input, Output, Signature
 from gradscope.data.alignment import Fields, aligned
-from gradscope.data.arrays import Array, Field, Names, is_text
+from gradscope.data.arrays import Array, AsText, Field, is_text
 from gradscope.data.batches import Data, input_adapters, reading
 from gradscope.data.classes import with_classes
 from gradscope.data.contents import Contents
@@ -131,7 +131,7 @@ def _row_names(names: Field, x: Field, option: str) -> Array:
     if math.prod(names.array.shape[1:]) > 1:
         seen = f"{names.label} has {names.array.shape[1:]}"
         raise GradscopeError(Message("{} needs one value a row, and {}.", Option(option), seen))
-    return Names(names.array)
+    return AsText(names.array)
 
 
 def open_source(data: object, options: DataOptions) -> Source:

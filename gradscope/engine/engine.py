@@ -13,7 +13,7 @@ from gradscope.engine import graphs
 from gradscope.engine.graphs import Traced, map_tensors, outermost, rows_of
 from gradscope.engine.program import Program
 from gradscope.engine.request import Place, Request, Results
-from gradscope.engine.trace import whole
+from gradscope.engine.trace.batch import BatchGradients, trace_batch, trace_penalty
 from gradscope.engine.trace.objectives import Loss, make_objective
 from gradscope.engine.trace.plan import Plan, make_plan
 from gradscope.engine.trace.structure import Structure
@@ -34,7 +34,7 @@ class Engine:
         self.direction: dict[str, tf.Variable] = {}  # that curvature is multiplied by
         self._plans: dict[Hashable, Plan] = {}
         self._programs: dict[Hashable, Program] = {}
-        self._wholes: dict[Hashable, Traced[Feed, whole.Whole]] = {}
+        self._batch_graphs: dict[Hashable, Traced[Feed, BatchGradients]] = {}
 
     def feed(self, batch: Batch) -> Feed:
         pairs = zip(batch.y, batch.sample_weight, strict=True)
@@ -87,26 +87,26 @@ class Engine:
             return {}
         key = (weights, _layout(feed), curved)
         with explained("the weight penalty cannot be computed"), self.structure.guarded():
-            if key not in self._wholes:
-                self._wholes[key] = whole.trace_penalty(
+            if key not in self._batch_graphs:
+                self._batch_graphs[key] = trace_penalty(
                     self.objective, weights, feed, self.direction if curved else None
                 )
-            return self._wholes[key](rows_of(feed, 0, 1)).gradients
+            return self._batch_graphs[key](rows_of(feed, 0, 1)).gradients
 
     def as_one_batch(
         self, weights: Sequence[str], feed: Feed, penalty: bool = True, as_rows: bool = False
-    ) -> whole.Whole:
+    ) -> BatchGradients:
         """The loss and its gradients as a training step computes them.
 
         `as_rows` leaves out what no row has alone: the penalty, and a batch's statistics.
         """
         key = (tuple(weights), _layout(feed), penalty, as_rows, feed.index.shape[0])
         with explained("the model failed with the rows as one batch"), self.structure.guarded():
-            if key not in self._wholes:
-                self._wholes[key] = whole.trace_batch(
+            if key not in self._batch_graphs:
+                self._batch_graphs[key] = trace_batch(
                     self.objective, weights, feed, penalty and not as_rows, not as_rows
                 )
-            return self._wholes[key](feed)
+            return self._batch_graphs[key](feed)
 
 
 def _layout(feed: Feed) -> str:

@@ -17,7 +17,7 @@ _SCALING = ("scale_loss", "get_scaled_loss", "get_unscaled_gradients")
 
 
 @dataclass(frozen=True)
-class Descent:
+class GradientTask:
     """A loss, and the weights that are differentiated for it."""
 
     loss: tf.Tensor
@@ -30,7 +30,7 @@ class Taped:
     """What a step did with its gradients."""
 
     names: Names
-    descents: list[Descent] = field(default_factory=list)
+    descents: list[GradientTask] = field(default_factory=list)
     again: set[str] = field(default_factory=set)  # weights that it differentiates more than once
     changed: set[str] = field(default_factory=set)  # and whose gradient it changes before use
     _found: dict[str, object] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Taped:
     ) -> None:
         self.again |= given.keys() & self._found.keys()
         if new := {name: g for name, g in given.items() if name not in self._found}:
-            self.descents.append(Descent(loss, tuple(new), tape))
+            self.descents.append(GradientTask(loss, tuple(new), tape))
             self._found |= new
 
     def applied(self, gradients: Mapping[str, object]) -> None:

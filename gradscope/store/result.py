@@ -94,7 +94,7 @@ class Stored(Mapping[str, Any]):
     def _unknown(self, name: str) -> UnknownName:
         for key, entry in self._about.missing.items():
             if name.replace("/", ".") in (n.replace("/", ".") for n in (key[-1], "/".join(key))):
-                return UnknownName(f"'{key[-1]}' has no gradient: {entry['reason']}")
+                return UnknownName(f"'{key[-1]}' has no gradient: " + entry["reason"])
         others = [path for path, key in self._exact.items() if key not in self._main.values()]
         names = list(self._exact) if "/" in name else [*self._main, *others]
         hint = f"Nearest names: {nearest(name, names)}." if names else "It holds no tensors."

@@ -19,7 +19,7 @@ from gradscope.engine.curvature.second_order import use_rules
 from gradscope.engine.trace.objectives import Objective
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, Forward, forward
-from gradscope.models.step import Descent
+from gradscope.models.step import GradientTask
 
 Direction = Mapping[str, tf.Variable]
 
@@ -48,35 +48,35 @@ def columns(side: float) -> int:
     return int(side) if 0 < side <= MOST_COLUMNS else 1
 
 
-def hessian_product(run: Forward, descent: Descent, direction: Direction) -> Descent:
+def hessian_product(run: Forward, task: GradientTask, direction: Direction) -> GradientTask:
     """It leaves the rules for a second derivative in force, for the caller to take that."""
-    slope = _slope(run, descent, direction)
+    slope = _slope(run, task, direction)
     use_rules(second=True)
     return slope
 
 
 def gauss_newton_product(
-    run: Forward, objective: Objective, descent: Descent, direction: Direction
-) -> Descent:
+    run: Forward, objective: Objective, task: GradientTask, direction: Direction
+) -> GradientTask:
     if not (parts := parts_of(run, objective)):
-        slope = _slope(run, descent, direction).loss
-        with descent.tape._ensure_recording() if descent.tape else nullcontext():
-            return replace(descent, loss=descent.loss * tf.stop_gradient(slope))
+        slope = _slope(run, task, direction).loss
+        with task.tape._ensure_recording() if task.tape else nullcontext():
+            return replace(task, loss=task.loss * tf.stop_gradient(slope))
     outputs = [z for part in parts for z in part.outputs]
     # Jv is the gradient, at any u, of ⟨Jᵀu, v⟩.
     anys = [tf.identity(tf.zeros_like(z)) for z in outputs]
-    pulled = _inner(outputs, anys, descent.loss.dtype)
-    along = hessian_product(run, Descent(pulled, descent.weights), direction).loss
+    pulled = _inner(outputs, anys, task.loss.dtype)
+    along = hessian_product(run, GradientTask(pulled, task.weights), direction).loss
     pushed = iter(tf.gradients(along, anys, unconnected_gradients="zero"))
     use_rules(second=False)
     curved = [v for part in parts for v in part.curved([next(pushed) for _ in part.outputs])]
-    return _pulling(outputs, curved, descent)
+    return _pulling(outputs, curved, task)
 
 
-def root_column(run: Forward, objective: Objective, descent: Descent) -> Descent:
+def root_column(run: Forward, objective: Objective, task: GradientTask) -> GradientTask:
     """That which `run.feed.column` numbers."""
     if not (parts := parts_of(run, objective)):
-        return descent
+        return task
     start, outputs, roots = 0, [], []
     for part in parts:
         vectors = []
@@ -91,10 +91,10 @@ def root_column(run: Forward, objective: Objective, descent: Descent) -> Descent
                 vectors.append(tf.cast(2 * tf.floor(2 * drawn) - 1, z.dtype))
         outputs += part.outputs
         roots += part.rooted(vectors)
-    return _pulling(outputs, roots, descent)
+    return _pulling(outputs, roots, task)
 
 
-def balanced(run: Forward, objective: Objective, descent: Descent) -> Descent:
+def balanced(run: Forward, objective: Objective, task: GradientTask) -> GradientTask:
     """The loss, with a gradient at a softmax's logits that sums to zero, as it does on paper.
 
     For a confident row, p - 1 is rounded as coarsely as the other classes' p are large. That
@@ -109,30 +109,28 @@ def balanced(run: Forward, objective: Objective, descent: Descent) -> Descent:
                 logits.append(z)
                 mends.append(tf.one_hot(tf.argmax(z, -1), z.shape[-1]) * mend)
     if not logits:
-        return descent
-    return replace(descent, loss=descent.loss + _pulling(logits, mends, descent).loss)
+        return task
+    return replace(task, loss=task.loss + _pulling(logits, mends, task).loss)
 
 
-def _slope(run: Forward, descent: Descent, direction: Direction) -> Descent:
+def _slope(run: Forward, task: GradientTask, direction: Direction) -> GradientTask:
     """⟨∇ℓ, v⟩, for the weights that have a gradient. Training holds the others fixed."""
     use_rules(second=False)
-    handles = _handles(run, descent.weights)
-    sources = [run.network.names.weights[name].variable for name in descent.weights]
+    handles = _handles(run, task.weights)
+    sources = [run.network.names.weights[name].variable for name in task.weights]
     found = (
-        descent.tape.gradient(descent.loss, sources)
-        if descent.tape
-        else tf.gradients(descent.loss, handles)
+        task.tape.gradient(task.loss, sources) if task.tape else tf.gradients(task.loss, handles)
     )
-    pairs = zip(descent.weights, found, strict=True)
+    pairs = zip(task.weights, found, strict=True)
     along = {name: _along(g, direction[name]) for name, g in pairs if g is not None}
-    return Descent(tf.add_n(list(along.values())) if along else descent.loss, tuple(along))
+    return GradientTask(tf.add_n(list(along.values())) if along else task.loss, tuple(along))
 
 
 def _pulling(
-    outputs: Sequence[tf.Tensor], vectors: Sequence[tf.Tensor], descent: Descent
-) -> Descent:
+    outputs: Sequence[tf.Tensor], vectors: Sequence[tf.Tensor], task: GradientTask
+) -> GradientTask:
     fixed = [tf.stop_gradient(vector) for vector in vectors]
-    return Descent(_inner(outputs, fixed, descent.loss.dtype), descent.weights)
+    return GradientTask(_inner(outputs, fixed, task.loss.dtype), task.weights)
 
 
 def _inner(a: Sequence[tf.Tensor], b: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Tensor:

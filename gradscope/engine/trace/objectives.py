@@ -20,7 +20,7 @@ from gradscope.models import dialect, losses
 from gradscope.models.dialect import is_float
 from gradscope.models.forward import Forward
 from gradscope.models.patterns import choose_layers
-from gradscope.models.step import Descent
+from gradscope.models.step import GradientTask
 
 
 class Objective:
@@ -49,9 +49,11 @@ class Objective:
         """The value with all the rows as one batch."""
         return tf.reduce_mean(tf.add_n(list(self.values(run).values())))
 
-    def descents(self, run: Forward, value: tf.Tensor, weights: Sequence[str]) -> list[Descent]:
+    def descents(
+        self, run: Forward, value: tf.Tensor, weights: Sequence[str]
+    ) -> list[GradientTask]:
         """What each of these weights is differentiated for, where `value` is the total."""
-        return [Descent(value, tuple(weights))]
+        return [GradientTask(value, tuple(weights))]
 
     def of_output(self, run: Forward, position: int) -> tf.Tensor:
         """One output's loss, with its loss weight."""
@@ -65,10 +67,8 @@ class Objective:
 
     def _output(self, position: int) -> Output:
         tensor, loss = self.structure.run.outputs[position], self.losses[position]
-        found, shape = (
-            self.structure.endings[position],
-            tuple(getattr(tensor, "shape", None) or ())[1:],
-        )
+        found = self.structure.endings[position]
+        shape = tuple(getattr(tensor, "shape", None) or ())[1:]
         width = shape[found.axis if found else -1] if shape else 1
         kinds = ("sparse", "categorical", "binary")
         classifies = (loss.kind in kinds if loss and loss.kind != "other" else found) or (
@@ -166,7 +166,7 @@ class Loss(Objective):
         return tf.cast(tf.reduce_sum(value), self.network.dtype)
 
 
-class Step(Loss):
+class StepLoss(Loss):
     """The losses that the model's own `train_step` differentiates."""
 
     def __init__(self, structure: Structure) -> None:
@@ -178,7 +178,7 @@ class Step(Loss):
         self.description = "the model's train_step"
         self.warnings += taped.warnings()
         # Each goes by the part of the model that it trains, such as a GAN's generator.
-        self._names = [descent.weights[0].partition(".")[0] for descent in taped.descents]
+        self._names = [task.weights[0].partition(".")[0] for task in taped.descents]
         if len(set(self._names)) < len(self._names):
             self._names = list(numbered("loss", self._names))
         if len(self._names) > 1:
@@ -189,17 +189,19 @@ class Step(Loss):
 
     def values(self, run: Forward) -> dict[str, tf.Tensor]:
         assert run.step
-        found = [tf.cast(descent.loss, self.network.dtype)[None] for descent in run.step.descents]
+        found = [tf.cast(task.loss, self.network.dtype)[None] for task in run.step.descents]
         return dict(zip(self._names if found[1:] else [""], found, strict=True))
 
     def as_one_batch(self, run: Forward) -> tf.Tensor:
         return tf.add_n(list(self.values(run).values()))[0]
 
-    def descents(self, run: Forward, value: tf.Tensor, weights: Sequence[str]) -> list[Descent]:
+    def descents(
+        self, run: Forward, value: tf.Tensor, weights: Sequence[str]
+    ) -> list[GradientTask]:
         assert run.step
         return [
-            replace(descent, weights=tuple(name for name in descent.weights if name in weights))
-            for descent in run.step.descents
+            replace(task, weights=tuple(name for name in task.weights if name in weights))
+            for task in run.step.descents
         ]
 
 
@@ -338,7 +340,7 @@ class LayerSum(Objective):
 def make_objective(structure: Structure) -> Objective:
     of = structure.network.settings.of
     if of.is_loss:
-        return Loss(structure) if of == "loss" else Step(structure)
+        return Loss(structure) if of == "loss" else StepLoss(structure)
     if of.name:
         return (ClassScore if of.kind == "class" else LayerSum)(structure, of.name)
     objective = Objective(structure)

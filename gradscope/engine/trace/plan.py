@@ -20,7 +20,7 @@ from gradscope.engine.trace.objectives import ClassScore, Objective
 from gradscope.engine.trace.sites import Site, find_sites, hooks_for
 from gradscope.models.dialect import is_float
 from gradscope.models.forward import Feed, Forward, forward
-from gradscope.models.step import Descent
+from gradscope.models.step import GradientTask
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,10 @@ def make_plan(
             results = _values(run, objective, request, sites)
         loss = tf.add_n(list(values.values()))
         found: dict[str, Gradient] = {}
-        for descent in objective.descents(run, loss if part is None else part, request.weights):
+        for task in objective.descents(run, loss if part is None else part, request.weights):
             with curvature.twice_differentiable() if request.curvature else nullcontext():
                 found |= _at_weights(
-                    run, _curved(run, objective, request, descent, direction), remarks
+                    run, _curved(run, objective, request, task, direction), remarks
                 )
         gradients = {name: found[name] for name in request.weights if name in found}
         for name in request.weights:
@@ -76,23 +76,23 @@ def _curved(
     run: Forward,
     objective: Objective,
     request: Request,
-    descent: Descent,
+    task: GradientTask,
     direction: curvature.Direction,
-) -> Descent:
+) -> GradientTask:
     match request.curvature:
         case "hessian":
-            return curvature.hessian_product(run, descent, direction)
+            return curvature.hessian_product(run, task, direction)
         case "ggn":
-            return curvature.gauss_newton_product(run, objective, descent, direction)
+            return curvature.gauss_newton_product(run, objective, task, direction)
         case "balanced":
-            return curvature.balanced(run, objective, descent)
+            return curvature.balanced(run, objective, task)
         case "root":
-            return curvature.root_column(run, objective, descent)
-    return descent
+            return curvature.root_column(run, objective, task)
+    return task
 
 
-def _at_weights(run: Forward, descent: Descent, remarks: Remarks) -> dict[str, Gradient]:
-    weights, names, loss = run.network.names.weights, descent.weights, descent.loss
+def _at_weights(run: Forward, task: GradientTask, remarks: Remarks) -> dict[str, Gradient]:
+    weights, names, loss = run.network.names.weights, task.weights, task.loss
     handles = [graphs.handle_of(weights[name].variable) for name in names]
     if not handles:
         return {}
@@ -100,7 +100,7 @@ def _at_weights(run: Forward, descent: Descent, remarks: Remarks) -> dict[str, G
     from_weights = graphs.downstream(handles) - from_data
     uses = [op for op in from_data if any(x.op in from_weights for x in op.inputs)]
     outputs = [tensor for op in uses for tensor in op.outputs if is_float(tensor)]
-    found = backward(run, loss, [weights[name].variable for name in names], descent.tape, outputs)
+    found = backward(run, loss, [weights[name].variable for name in names], task.tape, outputs)
     remarks.sparse.update(n for n, g in zip(names, found, strict=False) if _is_slices(g))
     at_weights = [None if g is None else tf.convert_to_tensor(g) for g in found[: len(names)]]
     at_uses = [g.values if _is_slices(g) else g for g in found[len(names) :] if g is not None]
@@ -109,7 +109,7 @@ def _at_weights(run: Forward, descent: Descent, remarks: Remarks) -> dict[str, G
     factoring, gradients = Factoring(at_uses, run.network.dtype), {}
     for name, handle, tensor in zip(names, handles, at_weights, strict=True):
         if tensor is None:
-            remarks.no_gradient[name] = reasons.why_none(run, [handle], loss, descent.tape)
+            remarks.no_gradient[name] = reasons.why_none(run, [handle], loss, task.tape)
             continue
         gradients[name], cause = factoring.gradient(tensor, weights[name].shape)
         if cause:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradscope.base.errors import GradscopeError
 from gradscope.models.loading.copying import copy_model
-from gradscope.models.loading.layouts import Layout, identify
+from gradscope.models.loading.formats import SaveFormat, identify
 from gradscope.models.loading.opening import Opened, open_model
 from gradscope.models.loading.pairs import weights_for
 from gradscope.models.loading.saved import read_saved
@@ -25,22 +25,24 @@ __all__ = [
 
 def is_model(path: str | os.PathLike[str]) -> bool:
     """Whether a file or folder holds a whole model, or is a model's JSON beside its weights."""
-    layout = _layout(path)
-    return bool(weights_for(Path(path)) if layout is Layout.JSON else layout and layout.whole)
+    found = _format_of(path)
+    if found is SaveFormat.JSON:
+        return bool(weights_for(Path(path)))
+    return found is not None and found.whole
 
 
 def is_weights(path: str | os.PathLike[str]) -> bool:
     """Whether a path is a weights file or a checkpoint, judged by its content."""
-    layout = _layout(path)
-    return layout is not None and layout is not Layout.JSON and not layout.whole
+    found = _format_of(path)
+    return found is not None and found is not SaveFormat.JSON and not found.whole
 
 
 def is_architecture(path: str | os.PathLike[str]) -> bool:
     """Whether a file is a model's JSON, with or without weights beside it."""
-    return _layout(path) is Layout.JSON
+    return _format_of(path) is SaveFormat.JSON
 
 
-def _layout(path: str | os.PathLike[str]) -> Layout | None:
+def _format_of(path: str | os.PathLike[str]) -> SaveFormat | None:
     try:
         return identify(path)[1]
     except GradscopeError:

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 
-from gradscope.models.loading.libraries import is_keras2, private
+from gradscope.models.loading.libraries import is_keras2, private, replaced
 from gradscope.models.loading.limits import config_nodes
-from gradscope.models.loading.shadowing import replaced
 from gradscope.models.runtime import version_numbers
 
 _LIBRARIES = ("keras", "tf_keras", "keras_hub", "tensorflow", "builtins")

@@ -9,7 +9,7 @@ from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.base.messages import Message
 from gradscope.base.spec import CROSSENTROPY
 from gradscope.models.failures import loading, undefined
-from gradscope.models.loading.layouts import Layout
+from gradscope.models.loading.formats import SaveFormat
 from gradscope.models.loading.libraries import hdf5_format, is_keras2, library_of
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.origin import Use
@@ -206,7 +206,7 @@ def _build(model: "keras.Model") -> list[Any]:
 
 def _optimizer_values(model: "keras.Model", saved: Saved) -> list[np.ndarray]:
     library = library_of(model)
-    if saved.layout is Layout.SHARDS:
+    if saved.format is SaveFormat.SHARDS:
         raise GradscopeError("the optimiser's state is not read from sharded weights.")
     with h5py.File(saved.hdf5(), "r") as file:
         if "optimizer_weights" in file:

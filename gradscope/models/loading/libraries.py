@@ -92,3 +92,17 @@ def archive_format(library: ModuleType) -> Iterator[None]:
 def is_traced(layer: "keras.Layer") -> bool:
     """Whether a layer stands in for a class that a SavedModel holds only as a graph."""
     return any(kind.__name__.startswith("Revived") for kind in type(layer).__mro__)
+
+
+@contextlib.contextmanager
+def replaced(kind: type, name: str, method: object) -> Iterator[None]:
+    """Replace a class's method for the length of a block."""
+    own = vars(kind).get(name)
+    setattr(kind, name, method)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(kind, name)
+        else:
+            setattr(kind, name, own)

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 from gradscope.base.errors import GradscopeError, size_text
 from gradscope.base.machine import available_memory
-from gradscope.models.loading.libraries import is_traced
+from gradscope.models.loading.libraries import is_traced, replaced
 from gradscope.models.loading.limits import MAX_EXPANSION, config_nodes
 from gradscope.models.loading.saved import Saved
-from gradscope.models.loading.shadowing import replaced
 from gradscope.models.runtime import import_tensorflow
 
 if TYPE_CHECKING:

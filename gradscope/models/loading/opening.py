@@ -22,7 +22,7 @@ from gradscope.models.loading.building import (
     zeros_like_input,
 )
 from gradscope.models.loading.effects import Effects
-from gradscope.models.loading.layouts import Layout
+from gradscope.models.loading.formats import SaveFormat
 from gradscope.models.loading.libraries import (
     fresh_names,
     has_keras2,
@@ -86,19 +86,19 @@ def open_model(
     code_path, name = parse_code(code) if code else (None, None)
     saved = read_saved(model)
     if code_path and code_path.suffix.lower() == ".json":
-        if saved.layout.whole:
+        if saved.format.whole:
             raise GradscopeError(
                 Message("{} is a whole model. Leave out {--code {}}", saved.path, code_path)
             )
         saved, code_path = with_architecture(read_saved(saved.path), code_path), None
-    elif not (name or saved.layout.whole or saved.architecture):
+    elif not (name or saved.format.whole or saved.architecture):
         if not (architecture := architecture_for(saved.path)):
             raise GradscopeError(
                 f"{saved.path} holds weights, but not the model that they belong to.\n"
                 + Message("Name its class, or a function that returns it: {--code FILE.py:Name}")
             )
         saved = with_architecture(saved, architecture)
-    if not name and saved.layout is Layout.EXPORT:
+    if not name and saved.format is SaveFormat.EXPORT:
         return _open_export(saved, trust)
     if not name:
         refuse_keras1(saved)
@@ -203,7 +203,7 @@ class _Loader:
         self.unsaved = [] if self.name else self.reviver.watch.take()
         self._record_files()
         self.opened._pending = None
-        if self.saved.layout is Layout.SAVED_MODEL and not self.name:
+        if self.saved.format is SaveFormat.SAVED_MODEL and not self.name:
             self._note_traced_layers(model)
             return self._compile(model)
         if has_graph(model):
@@ -227,7 +227,7 @@ class _Loader:
         except GradscopeError:
             # Keras passes `name` and `trainable` to a subclass whose __init__ may not take them.
             # A SavedModel gets its weights from Keras's loader alone.
-            if code and name in code.objects() and self.saved.layout is not Layout.SAVED_MODEL:
+            if code and name in code.objects() and self.saved.format is not SaveFormat.SAVED_MODEL:
                 watching = self.reviver.watch.over(config, code.objects())
                 with contextlib.suppress(GradscopeError), watching:
                     return code.create(name, self._saved_arguments(name))

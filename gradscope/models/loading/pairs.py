@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.base.messages import Message
-from gradscope.models.loading.layouts import Layout, identify
+from gradscope.models.loading.formats import SaveFormat, identify
 
 _SUFFIXES = (".json", ".h5", ".hdf5", ".index", ".weights")
 _ROLE = re.compile(r"[._-]?(weights|architecture|arch|config)$")
@@ -63,8 +63,8 @@ def _beside(path: Path) -> tuple[list[Path], list[Path]]:
     for file in sorted(path.parent.glob("[!.]*")):
         with contextlib.suppress(GradscopeError):
             if file.suffix.lower() in _SUFFIXES and file.is_file():
-                layout = identify(file)[1]
-                if not layout.whole:
-                    (architectures if layout is Layout.JSON else weights).append(file)
+                found = identify(file)[1]
+                if not found.whole:
+                    (architectures if found is SaveFormat.JSON else weights).append(file)
     shards = tuple(f"{_stem(file)}_" for file in weights if file.suffix == ".json")
     return architectures, [file for file in weights if not file.name.startswith(shards)]

@@ -18,7 +18,7 @@ from gradscope.base.messages import Message
 from gradscope.models.failures import loading, undefined
 from gradscope.models.loading import trust
 from gradscope.models.loading.arguments import Watch
-from gradscope.models.loading.layouts import Layout
+from gradscope.models.loading.formats import SaveFormat
 from gradscope.models.loading.libraries import archive_format, is_keras2, private
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.saved import Saved
@@ -38,7 +38,7 @@ class Reviver:
         self.library = library
         self.code = code
         self.trusted = trusted
-        self.is_legacy = saved.layout in (Layout.HDF5, Layout.SAVED_MODEL)
+        self.is_legacy = saved.format in (SaveFormat.HDF5, SaveFormat.SAVED_MODEL)
         if saved.architecture:
             self.is_legacy = saved.version == 2
         self._custom: dict[str, object] = {}  # of the part that is being revived
@@ -52,7 +52,7 @@ class Reviver:
         if self.code:
             fix += Message(" The classes given with {--code=} must be as they were then.")
         with self.reviving(self.saved.config, f"Keras could not rebuild {path}", fix) as config:
-            if self.saved.layout is Layout.SAVED_MODEL:
+            if self.saved.format is SaveFormat.SAVED_MODEL:
                 if not self.trusted:
                     trust.check_graph(path)
                 self._check_graph_classes()

@@ -17,7 +17,7 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
 from gradscope.models.failures import reading
 from gradscope.models.loading import limits
-from gradscope.models.loading.layouts import CONFIG, METADATA, WEIGHTS, Layout, identify
+from gradscope.models.loading.formats import CONFIG, METADATA, WEIGHTS, SaveFormat, identify
 from gradscope.models.loading.libraries import keras_library, private
 from gradscope.models.loading.pairs import only_weights_for
 
@@ -29,7 +29,7 @@ class Saved:
     """A saved model, weights file or checkpoint that is within the limits."""
 
     path: Path
-    layout: Layout
+    format: SaveFormat
     files: list[Path]
     version: int = 3  # of the Keras that wrote it; for weights alone, the likelier one
     keras: str | None = None  # that version in full, if the file says
@@ -40,9 +40,9 @@ class Saved:
     @property
     def checkpoint(self) -> str | None:
         """The prefix of the TensorFlow checkpoint that holds the weights, if one does."""
-        if self.layout in (Layout.SAVED_MODEL, Layout.EXPORT):
+        if self.format in (SaveFormat.SAVED_MODEL, SaveFormat.EXPORT):
             return str(self.path.resolve() / "variables" / "variables")
-        if self.layout is Layout.CHECKPOINT:
+        if self.format is SaveFormat.CHECKPOINT:
             return str(self.path.absolute().with_suffix(""))
         return None
 
@@ -50,16 +50,16 @@ class Saved:
         """The HDF5 file that holds the weights."""
         source: Path | io.BytesIO = self.path / WEIGHTS if self.path.is_dir() else self.path
         with reading(self.path):
-            if self.layout is Layout.ARCHIVE:
+            if self.format is SaveFormat.ARCHIVE:
                 with limits.open_archive(self.path) as archive:
                     source = io.BytesIO(archive.read(WEIGHTS))
                 _check_hdf5(self.path, source)
-            return source if self.layout is Layout.SHARDS else _with_slashes(source)
+            return source if self.format is SaveFormat.SHARDS else _with_slashes(source)
 
     @contextlib.contextmanager
     def assets(self) -> Iterator[Path | None]:
         """The folder of vocabularies and the like, if the model has any."""
-        if self.layout is not Layout.ARCHIVE:
+        if self.format is not SaveFormat.ARCHIVE:
             folder = self.path / "assets"
             yield folder.resolve() if folder.is_dir() else None
             return
@@ -72,12 +72,12 @@ class Saved:
 
 def read_saved(source: str | os.PathLike[str]) -> Saved:
     """Identify and check a file. Only a SavedModel needs TensorFlow for this."""
-    path, layout = identify(source)
-    if layout is Layout.JSON:
+    path, found = identify(source)
+    if found is SaveFormat.JSON:
         return with_architecture(read_saved(only_weights_for(path)), path)
-    saved = Saved(path, layout, [path])
+    saved = Saved(path, found, [path])
     with reading(path):
-        _READERS[layout](saved)
+        _READERS[found](saved)
     return _uncompiled(saved)
 
 
@@ -166,12 +166,12 @@ def _read_hdf5(saved: Saved) -> None:
     with h5py.File(saved.path, "r") as file:
         limits.check_hdf5(saved.path, file)
         attrs = file.attrs
-        if saved.layout is Layout.WEIGHTS:  # only Keras 3 records the names of layers
+        if saved.format is SaveFormat.WEIGHTS:  # only Keras 3 records the names of layers
             saved.version = 2 if "vars" in file and "name" not in file["vars"].attrs else 3
             return
         saved.version = 2
         _set_version(saved, attrs.get("keras_version"))
-        if saved.layout is Layout.HDF5:
+        if saved.format is SaveFormat.HDF5:
             config = limits.parse_config(saved.path, attrs["model_config"])
             _set_config(saved, config, {})
             saved.training = limits.parse_config(saved.path, attrs.get("training_config", "{}"))
@@ -237,13 +237,13 @@ def read_graph(path: Path) -> Any:
 
 
 _READERS = {
-    Layout.ARCHIVE: _read_archive,
-    Layout.FOLDER: _read_folder,
-    Layout.HDF5: _read_hdf5,
-    Layout.SAVED_MODEL: _read_saved_model,
-    Layout.EXPORT: _read_export,
-    Layout.WEIGHTS: _read_hdf5,
-    Layout.SHARDS: _read_shards,
-    Layout.HDF5_WEIGHTS: _read_hdf5,
-    Layout.CHECKPOINT: _read_checkpoint,
+    SaveFormat.ARCHIVE: _read_archive,
+    SaveFormat.FOLDER: _read_folder,
+    SaveFormat.HDF5: _read_hdf5,
+    SaveFormat.SAVED_MODEL: _read_saved_model,
+    SaveFormat.EXPORT: _read_export,
+    SaveFormat.WEIGHTS: _read_hdf5,
+    SaveFormat.SHARDS: _read_shards,
+    SaveFormat.HDF5_WEIGHTS: _read_hdf5,
+    SaveFormat.CHECKPOINT: _read_checkpoint,
 }

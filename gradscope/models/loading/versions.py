@@ -7,10 +7,9 @@ from types import ModuleType
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
-from gradscope.models.loading.libraries import is_keras2
+from gradscope.models.loading.libraries import is_keras2, replaced
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.saved import Saved
-from gradscope.models.loading.shadowing import replaced
 from gradscope.models.runtime import import_tensorflow, version_numbers
 
 # In this version alone, a mask ends at these layers unless a Functional model recorded it.

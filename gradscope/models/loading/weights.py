@@ -10,7 +10,7 @@ import h5py
 from gradscope.base.errors import listing
 from gradscope.models.failures import loading
 from gradscope.models.loading.checkpoints import load_checkpoint
-from gradscope.models.loading.layouts import Layout
+from gradscope.models.loading.formats import SaveFormat
 from gradscope.models.loading.libraries import (
     archive_format,
     hdf5_format,
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import keras
 
 _FIX = "The model must have the layers, sizes and attribute names that it had when it was saved."
-_IN_ORDER = (Layout.HDF5, Layout.HDF5_WEIGHTS)
+_IN_ORDER = (SaveFormat.HDF5, SaveFormat.HDF5_WEIGHTS)
 
 
 def load_weights(model: "keras.Model", saved: Saved) -> None:
@@ -39,7 +39,7 @@ def load_weights(model: "keras.Model", saved: Saved) -> None:
         if saved.checkpoint:
             load_checkpoint(model, saved)
         else:
-            load = _load_in_order if saved.layout in _IN_ORDER else _load_by_attribute
+            load = _load_in_order if saved.format in _IN_ORDER else _load_by_attribute
             with all_set(model.weights):
                 load(model, saved, library)
     for layer in model._flatten_layers():
@@ -49,7 +49,7 @@ def load_weights(model: "keras.Model", saved: Saved) -> None:
 
 def _load_in_order(model: "keras.Model", saved: Saved, library: ModuleType) -> None:
     with h5py.File(saved.path, "r") as file:
-        group = file["model_weights"] if saved.layout is Layout.HDF5 else file
+        group = file["model_weights"] if saved.format is SaveFormat.HDF5 else file
         hdf5_format(library).load_weights_from_hdf5_group(group, model)
 
 
@@ -57,7 +57,7 @@ def _load_by_attribute(model: "keras.Model", saved: Saved, library: ModuleType) 
     saving = private(library, "saving.saving_lib")
     visited = set()
 
-    class Store(saving.ShardedH5IOStore if saved.layout is Layout.SHARDS else saving.H5IOStore):  # type: ignore[misc]
+    class Store(saving.ShardedH5IOStore if saved.format is SaveFormat.SHARDS else saving.H5IOStore):  # type: ignore[misc]
         """Notes which layers' weights were read. Keras 3 reads through the store itself."""
 
         def get(self, path: str) -> Any:
@@ -86,7 +86,7 @@ def _load_by_attribute(model: "keras.Model", saved: Saved, library: ModuleType) 
             for layer, error in errors.values():
                 raise ValueError(f"layer {layer.name!r}: {error}")
     shards = [file for file in saved.files[1:] if file != saved.architecture]
-    sources = shards if saved.layout is Layout.SHARDS else [source]
+    sources = shards if saved.format is SaveFormat.SHARDS else [source]
     if left := [layer for one in sources for layer in _layers_in(one) if layer not in visited]:
         raise ValueError(f"the model has no place for {listing(left, most=4)}")
 

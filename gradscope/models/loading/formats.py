@@ -19,7 +19,7 @@ _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _MODEL_JSON = rb'\s*\{.*"class_name":\s*"[^"]*",\s*"(compile_)?config":\s*[{\[]'
 
 
-class Layout(enum.Enum):
+class SaveFormat(enum.Enum):
     ARCHIVE = enum.auto()  # .keras
     FOLDER = enum.auto()  # .keras saved with zipped=False
     HDF5 = enum.auto()  # .h5
@@ -34,11 +34,11 @@ class Layout(enum.Enum):
     @property
     def whole(self) -> bool:
         """Whether the architecture is saved with the weights."""
-        return self.value <= Layout.EXPORT.value
+        return self.value <= SaveFormat.EXPORT.value
 
 
-def identify(source: str | os.PathLike[str]) -> tuple[Path, Layout]:
-    """The file or folder to read and its layout. For anything else, an error that names it."""
+def identify(source: str | os.PathLike[str]) -> tuple[Path, SaveFormat]:
+    """The file or folder to read and its format. For anything else, an error that names it."""
     path = Path(os.path.expanduser(source))
     with reading(path):
         if path.is_dir():
@@ -64,16 +64,16 @@ def _foreign(path: Path, what: str) -> GradscopeError:
     )
 
 
-def _identify_folder(path: Path) -> tuple[Path, Layout]:
+def _identify_folder(path: Path) -> tuple[Path, SaveFormat]:
     if (path / "saved_model.pb").is_file():
         # Before TensorFlow 2.5 the layers were described inside the graph file.
         if (path / "keras_metadata.pb").is_file() or (
             b"_tf_keras_" in (path / "saved_model.pb").read_bytes()
         ):
-            return path, Layout.SAVED_MODEL
-        return path, Layout.EXPORT
+            return path, SaveFormat.SAVED_MODEL
+        return path, SaveFormat.EXPORT
     if (path / CONFIG).is_file() and (path / WEIGHTS).is_file():
-        return path, Layout.FOLDER
+        return path, SaveFormat.FOLDER
     if (path / "checkpoint").is_file():
         with (path / "checkpoint").open(errors="replace") as state:
             latest = re.match(r'model_checkpoint_path: "(.+)"', state.readline(4096))
@@ -84,7 +84,7 @@ def _identify_folder(path: Path) -> tuple[Path, Layout]:
     raise _foreign(path, f"a folder holding {inside}" if inside else "an empty folder")
 
 
-def _identify_file(path: Path) -> tuple[Path, Layout]:
+def _identify_file(path: Path) -> tuple[Path, SaveFormat]:
     with path.open("rb") as file:
         head = file.read(512)
         file.seek(max(0, file.seek(0, os.SEEK_END) - 8))
@@ -96,13 +96,13 @@ def _identify_file(path: Path) -> tuple[Path, Layout]:
     if _HDF5_MAGIC.startswith(head[:8]):
         return path, _identify_hdf5(path)
     if tail == _CHECKPOINT_MAGIC:
-        return path, Layout.CHECKPOINT
+        return path, SaveFormat.CHECKPOINT
     if path.name == "saved_model.pb":
         return _identify_folder(path.parent)
     if re.match(rb"\s*\{", head) and b'"weight_map"' in head:
-        return path, Layout.SHARDS
+        return path, SaveFormat.SHARDS
     if re.match(_MODEL_JSON, head, re.DOTALL):
-        return path, Layout.JSON
+        return path, SaveFormat.JSON
     if path.suffix == ".index":
         raise ValueError("it does not end as a checkpoint's index does")
     if re.search(r"\.data-\d+-of-\d+$", path.name):
@@ -110,11 +110,11 @@ def _identify_file(path: Path) -> tuple[Path, Layout]:
     raise _foreign(path, foreign_kind(head, as_model=True) or "a file of an unknown kind")
 
 
-def _identify_archive(path: Path) -> Layout:
+def _identify_archive(path: Path) -> SaveFormat:
     with limits.open_archive(path) as archive:
         names = archive.namelist()
     if CONFIG in names and WEIGHTS in names:
-        return Layout.ARCHIVE
+        return SaveFormat.ARCHIVE
     if CONFIG in names and METADATA in names:
         raise ValueError(f"it has no {WEIGHTS}")
     if any(name.endswith("data.pkl") for name in names):
@@ -124,16 +124,16 @@ def _identify_archive(path: Path) -> Layout:
     raise _foreign(path, f"a zip archive of {listing(map(repr, names), most=3) or 'nothing'}")
 
 
-def _identify_hdf5(path: Path) -> Layout:
+def _identify_hdf5(path: Path) -> SaveFormat:
     with read_hdf5(path) as file:
         if str(file.attrs.get("format")) == "gradscope":
             raise _foreign(path, "a gradscope result, which `gradscope show` reads")
         if "model_config" in file.attrs:
-            return Layout.HDF5
+            return SaveFormat.HDF5
         if "layer_names" in file.attrs or "layer_names0" in file.attrs:
-            return Layout.HDF5_WEIGHTS
+            return SaveFormat.HDF5_WEIGHTS
         if _has_group(file, "vars") or _has_group(file, "layers"):
-            return Layout.WEIGHTS
+            return SaveFormat.WEIGHTS
     raise _foreign(path, "an HDF5 file of other arrays; the model comes first, then the data")
 
 
