@@ -12,6 +12,7 @@ from tests.data.support import X, Y, signature, whole
 
 ARRAYS = {"x": X, "y": Y}
 TABLE = pd.DataFrame(X, columns=list("abcd"))
+THREE = Signature((Input("in", (4,)),), (Output("out", (3,), "sparse", classes=3),))
 TWO = Signature((Input("p", (2,)), Input("q", (2,))), (Output("out", (3,), "sparse"),), "required")
 
 
@@ -24,7 +25,7 @@ TWO = Signature((Input("p", (2,)), Input("q", (2,))), (Output("out", (3,), "spar
         (ARRAYS, {"x": ("other=x",)}, "--x other=x does not name a further input", "x='other=x'"),
         (ARRAYS, {"y": ("other=y",)}, "further output", "every y= as"),
         (ARRAYS | {"n": X}, {"id": "n"}, "--id needs", "id= needs"),
-        (ARRAYS, {"classes": "a,b,c,d"}, "--classes names 4", "classes= names 4"),
+        (ARRAYS, {"sig": THREE, "classes": "a,b,c,d"}, "--classes names 4", "classes= names 4"),
         (ARRAYS, {"class_weight": "9=1"}, "--class-weight names", "class_weight= names"),
         (ARRAYS, {"rows": "99"}, "--rows wrong", "rows='wrong'"),
         (ARRAYS, {"slice": "50:"}, "--slice 50:", "slice='50:'"),

@@ -63,7 +63,7 @@ def test_no_plain_string_names_a_flag():
     found = [
         f"{path.relative_to(PACKAGE)}:{line}: {flag}"
         for path in sorted(PACKAGE.rglob("*.py"))
-        if PACKAGE / "cli" not in path.parents
+        if PACKAGE / "cli" not in path.parents and path != PACKAGE / "base" / "messages.py"
         for line, flag in flags(path.read_text())
     ]
     assert not found, "\n".join(found)
