@@ -41,7 +41,7 @@ class Result(Stored):
         return self._shown(as_text)
 
     def _repr_html_(self) -> str:
-        from gradscope.views.notebook import as_html
+        from gradscope.views.results import as_html
 
         return self._shown(as_html)
 
@@ -55,16 +55,23 @@ class Result(Stored):
         """
         import pandas
 
-        from gradscope.views.frames import blocks_of
+        from gradscope.views.export import frames_of
 
         with keyword_errors():
-            return pandas.concat(map(pandas.DataFrame, blocks_of(self, name)), ignore_index=True)
+            return pandas.concat(map(pandas.DataFrame, frames_of(self, name)), ignore_index=True)
 
     def plot(self) -> "Figure":
         """A matplotlib figure of what the command found."""
-        from gradscope.views.plots import plot
+        import numpy as np
 
-        return plot(self)
+        from gradscope.views.kinds import view_of
+        from gradscope.views.render.figures import figure
+
+        with np.errstate(all="ignore"):
+            charts = view_of(self).plot()
+        if not charts:
+            raise GradscopeError("this result holds no gradient to draw.")
+        return figure(charts)
 
     def save(self, path: File, *, force: bool = False) -> Path:
         """Write a result file. It replaces one of the same command, any other only with `force`."""

@@ -72,19 +72,18 @@ def _print(result: "Stored", as_json: bool, quiet: bool, said: Collection[str]) 
     from gradscope.base.text import Terminal
     from gradscope.store.layout import HOLDS_SAMPLES
     from gradscope.store.result import holds_samples
+    from gradscope.views.drawing.blocks import Text
     from gradscope.views.export import summary, to_json
-    from gradscope.views.findings import headline
+    from gradscope.views.kinds.doctor import title_of
+    from gradscope.views.render.terminal import draw
     from gradscope.views.results import print_result, warnings
 
     with printing():
         if as_json:
             click.echo(to_json(summary(result)))
         elif quiet and result.path:
-            for warning in warnings(result):
-                Terminal(stderr=True).print(warning)
-            for finding in result.records.get("findings", []):
-                if finding["severity"] != "note":
-                    Terminal(stderr=True).print(headline(finding))
+            serious = [f for f in result.records.get("findings", []) if f["severity"] != "note"]
+            draw(Terminal(stderr=True), warnings(result) + [Text(title_of(f)) for f in serious])
             if holds_samples(result):
                 click.echo(HOLDS_SAMPLES, err=True)
         else:

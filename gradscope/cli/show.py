@@ -22,11 +22,13 @@ def show(path: str, name: str | None, csv: bool, json: bool) -> None:
       gradscope show model.per-example.h5 dense1.kernel
       gradscope show model.per-example.h5 --csv > examples.csv
     """
+    from gradscope.base.text import Terminal
     from gradscope.store.reader import intact
     from gradscope.views.export import csv_lines, summary, to_json
+    from gradscope.views.reading.statistics import statistics
+    from gradscope.views.render.terminal import draw
     from gradscope.views.results import print_result
-    from gradscope.views.statistics import statistics
-    from gradscope.views.tensor import print_tensor
+    from gradscope.views.sections.tensor import tensor
 
     if csv and json:
         raise click.UsageError("choose either --csv or --json.")
@@ -40,4 +42,4 @@ def show(path: str, name: str | None, csv: bool, json: bool) -> None:
         elif json:
             click.echo(to_json({"name": name, **statistics(result[name])}))
         else:
-            print_tensor(name, statistics(result[name]))
+            draw(terminal := Terminal(), tensor(name, statistics(result[name]), terminal.width))

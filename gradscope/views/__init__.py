@@ -1,1 +1,1 @@
-"""Tables, progress and the HTML report."""
+"""How a result is shown: `kinds/` says what to show, as blocks, and `render/` draws them."""

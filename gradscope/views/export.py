@@ -12,12 +12,13 @@ import numpy as np
 from gradscope.base.text import safe
 from gradscope.store import Stored
 from gradscope.store.result import main_tensors
-from gradscope.views.frames import blocks_of
+from gradscope.views.kinds import view_of
+from gradscope.views.reading import frames
 
 # Where a spreadsheet would start a formula. Some split cells at semicolons, even inside quotes.
 _FORMULA = re.compile(r'(^|;)(?=[\s"]*[=+\-@＝＋－＠])')
 
-# How each table that `blocks_of` gives begins, and the JSON, whatever saved or re-saved them.
+# How each table that `frames_of` gives begins, and the JSON, whatever saved or re-saved them.
 _EXPORT = re.compile(
     r"""(\d*,)?( index,(name,)?loss\b | step,(epoch,)?loss,global_norm | severity,code,where,
     | name,shape,(kind|trace|norm)\b | first,second,cosine\b
@@ -70,12 +71,21 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def frames_of(result: Stored, name: str | None = None) -> Iterator[frames.Frame]:
+    """The command's table, one tensor's, or by the name "examples" a row for each example."""
+    if name is None:
+        return view_of(result).frame()
+    if name == "examples" and name not in result:
+        return frames.by_rows(result, frames.of_examples(result))
+    return frames.of_tensor(result, name)
+
+
 def csv_lines(result: Stored, name: str | None = None) -> Iterator[str]:
     """The table that `Result.to_pandas` gives."""
-    for number, block in enumerate(blocks_of(result, name)):
+    for number, frame in enumerate(frames_of(result, name)):
         if not number:
-            yield ",".join(map(_text_cell, block)) + "\n"
-        cells = [_cells(column) for column in block.values()]
+            yield ",".join(map(_text_cell, frame)) + "\n"
+        cells = [_cells(column) for column in frame.values()]
         yield "".join(",".join(row) + "\n" for row in zip(*cells, strict=True))
 
 

@@ -20,6 +20,7 @@ PROGRAM = [sys.executable, "-m", "gradscope", "show"]
 
 @pytest.fixture
 def path(tmp_path):
+    """With labels that are hard to print, a wide tensor and a NaN."""
     attrs = {"conv1.kernel": {"norm": float("nan")}}
     results.per_example(tmp_path / "r.h5", labels=LABELS, attrs=attrs).close()
     return tmp_path / "r.h5"
@@ -40,11 +41,11 @@ def test_json_is_strict_and_lists_the_main_tensors_first(path):
     assert found["missing"] == {"base.bias": "its layer is frozen."}
 
 
-def test_shapes_are_the_tensors_of_their_json(tmp_path):
-    with results.shapes(tmp_path / "s.h5") as result:
+def test_shapes_are_the_tensors_of_their_json():
+    with gradscope.open(results.RELEASED / "shapes.h5") as result:
         assert json.loads(show(result.path, "--json"))["tensors"] == result.records["shapes"]
     assert "IndexedSlices" in show(result.path)
-    assert "indexed_slices,1200×50" in show(result.path, "--csv")
+    assert "indexed_slices,12×2" in show(result.path, "--csv")
 
 
 def test_csv_is_exact_and_safe_in_a_spreadsheet(path):
@@ -62,16 +63,33 @@ def test_csv_is_exact_and_safe_in_a_spreadsheet(path):
     assert "30,720 columns" in show(path, "dense1.kernel", "--csv", status=2)
 
 
-def test_one_tensor(path):
-    with gradscope.open(path) as result:
-        values = result["dense1.kernel"][:]
-    text = show(path, "dense1/kernel")
-    assert "6×256×120, float32, 184,320 values" in text and "█" in text
+def test_one_tensor():
+    with gradscope.open(path := results.RELEASED / "per-example.h5") as result:
+        values = result["conv.kernel"][:]
+    text = show(path, "conv/kernel")
+    assert "4×3×3×1×2, float32, 72 values" in text and "█" in text
     assert f"{values.max():.4g}" in text
-    assert json.loads(show(path, "dense1.kernel", "--json"))["std"] == pytest.approx(values.std())
+    assert json.loads(show(path, "conv.kernel", "--json"))["std"] == pytest.approx(values.std())
+    assert "Nearest names: conv.kernel" in show(path, "conv.kernal", status=2)
+    assert "trainable=False" in show(path, "frozen.bias", status=2)
+
+
+def test_a_tensor_of_text_stays_text(path):
     assert r"two\nlines" in show(path, "examples/label")
-    assert "Nearest names: dense1.kernel" in show(path, "dense1.kernal", status=2)
-    assert "frozen" in show(path, "base.bias", status=2)
+
+
+def test_no_table_imports_a_library_for_charts_frames_or_models():
+    script = """if True:
+        import sys, gradscope, gradscope.cli
+        for path in sys.argv[1:]:
+            for form in ([], ["--json"], ["--csv"]):
+                gradscope.cli.main(["show", path, *form], standalone_mode=False)
+            gradscope.open(path)._repr_html_()
+        assert not {"matplotlib", "pandas", "tensorflow", "keras"} & set(sys.modules)
+    """
+    command = [sys.executable, "-c", script, *results.RELEASED.glob("*.h5")]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "Diagnosis" in done.stdout, done.stderr
 
 
 def test_a_reader_that_leaves_is_no_error(path):

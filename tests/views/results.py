@@ -1,9 +1,12 @@
-"""Small result files, written as the commands write them."""
+"""Results that the commands wrote, and a maker of extreme ones."""
+
+from pathlib import Path
 
 import numpy as np
 
 from gradscope.store import Writer
 
+RELEASED = Path(__file__).parents[1] / "fixtures" / "format1"
 LENET = {
     "conv1.kernel": (5, 5, 1, 6),
     "conv2.kernel": (5, 5, 6, 16),
@@ -15,6 +18,7 @@ LENET = {
 def per_example(
     path, weights=LENET, labels=("cat", "dog", "cat"), attrs=None, command="per-example"
 ):
+    """For names, sizes and numbers that no small model gives."""
     rng = np.random.default_rng(0)
     rows = len(labels)
     root = {"command": command, "model": "a/model.keras", "data": "data.npz"}
@@ -32,17 +36,4 @@ def per_example(
         writer.missing(("per_example", "base.bias"), "its layer is frozen.", (7,))
         writer.note("Read the labels from 'y'.")
         writer.warn("The pixels look unscaled.")
-        return writer.commit()
-
-
-def shapes(path=None):
-    sparse = {"kind": "indexed_slices", "values_shape": [1200, 50], "unique_rows": 431}
-    entries = [
-        {"name": "embed.embeddings", "shape": [2000, 50], "explanation": ["One.", "Two."]} | sparse,
-        {"name": "dense.kernel", "kind": "dense", "shape": [50, 1]},
-        {"name": "spare.bias", "kind": "none", "shape": [3], "reason": "it is never used"},
-    ]
-    with Writer(path, rows=0, attrs={"command": "shapes"}) as writer:
-        writer.record("shapes", entries)
-        writer.record("sizes", {"rows": 8, "full_bytes": 3_200_000, "norms_bytes": 64})
         return writer.commit()

@@ -1,7 +1,6 @@
 """A result as a table, a DataFrame, a figure and a file."""
 
 import io
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,10 +8,14 @@ import pytest
 from click.testing import CliRunner
 
 import gradscope
+from gradscope.api.declaring import COMMANDS
 from gradscope.cli import main
+from gradscope.views.kinds import view_of
+from gradscope.views.view import VIEWS
 from tests.building import classes, classifier, floats
+from tests.views import results
 
-RELEASED = sorted((Path(__file__).parents[1] / "fixtures" / "format1").glob("*.h5"))
+RELEASED = sorted(results.RELEASED.glob("*.h5"))
 X, Y = floats(4), classes()
 
 
@@ -32,6 +35,13 @@ def test_every_command(path, tmp_path):
         with gradscope.open(result.save(tmp_path / "copy.h5")) as copy:
             assert copy.tensors == result.tensors and copy.records == result.records
             pd.testing.assert_frame_equal(copy.to_pandas(), table)
+
+
+def test_every_command_has_a_view_of_its_own():
+    for path in RELEASED:
+        with gradscope.open(path) as result:
+            assert view_of(result).command == result.attrs["command"]
+    assert {one.name for one in COMMANDS} <= set(VIEWS)
 
 
 def test_the_tables_of_a_history_and_of_influence_hold_their_numbers(tmp_path, capsys):

@@ -3,9 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis.extra import numpy as hnp
 
+from gradscope.base.text import Terminal
 from gradscope.store import lazy
-from gradscope.views.statistics import statistics
-from gradscope.views.tensor import print_tensor
+from gradscope.views.reading.statistics import statistics
+from gradscope.views.render.terminal import draw
+from gradscope.views.sections.tensor import tensor
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-200, 1e200])
@@ -41,4 +43,4 @@ def test_any_tensor_is_counted_and_printed(values):
     finite = np.isfinite(values).sum()
     assert sum(found.get("histogram", {}).get("counts", [])) == finite
     assert sum(count for _, count in found.get("decades", [])) == finite - found["zeros"]
-    print_tensor("w", found)
+    draw(Terminal(), tensor("w", found, 80))

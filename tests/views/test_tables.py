@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 
+import gradscope
 from gradscope.base import progress
-from gradscope.store import Writer
 from gradscope.views.results import print_result
 from tests.views import results
 
@@ -25,28 +25,38 @@ def row(text, name):
     return re.split(r"\s{2,}", line.strip())
 
 
-def test_summary(printed, tmp_path):
-    attrs = {"dense1.kernel": {"norm": 0.012345, "method": "vectorized", "note": "Tied."}}
-    text = printed(results.per_example(tmp_path / "r.h5", attrs=attrs))
+def released(name):
+    return gradscope.open(results.RELEASED / f"{name}.h5")
+
+
+def test_summary(printed):
+    with released("per-example") as result:
+        text, loss = printed(result), np.mean(result["examples/loss"])
+        norm = np.linalg.norm(result["conv.kernel"])
     assert text.startswith(
-        "Per-example gradients of model.keras on data.npz\n3 examples, objective: loss, mean 0.1\n"
+        "Per-example gradients of model.keras on data.npz\n"
+        f"4 examples, objective: sparse_categorical_crossentropy, mean {loss:.4g}\n"
     )
-    expected = ["dense1.kernel", "256×120", "3×256×120", "0.0123", "369 kB", "vectorized", "[1]"]
-    assert row(text, "dense1.kernel") == expected
-    assert row(text, "base.bias") == ["base.bias", "7", "none", "[2]"]
-    for line in ("[1] Tied.", "[2] No gradient: its layer is frozen.", "Warning: The pixels"):
-        assert line in text
+    assert row(text, "conv.kernel")[1:] == ["3×3×1×2", "4×3×3×1×2", f"{norm:.3g}", "288 B", "rule"]
+    assert row(text, "frozen.bias") == ["frozen.bias", "4", "none", "[1]"]
+    assert "[1] No gradient: frozen" in text and "Note: The weight penalty" in text
     assert "Also holds: examples/*, norms/*" in text and "SNR" not in text
 
 
 def test_signal_to_noise_and_layers(printed):
-    for command, heading in [("aggregate", "weight"), ("intermediate", "layer")]:
-        with Writer(None, rows=0, attrs={"command": command}) as writer:
-            writer.put((command, "scale"), np.float32(1))
-            writer.describe((command, "scale"), norm=float("nan"), snr=2.5)
-            text = printed(writer.commit())
-        assert row(text, heading) == [heading, "gradient", "norm", "SNR", "size"]
-        assert row(text, "scale") == ["scale", "scalar", "nan", "2.5", "4 B"]
+    with released("aggregate") as mean, released("intermediate") as layers:
+        text = printed(mean) + printed(layers)
+    assert row(text, "weight")[3:5] == ["norm", "SNR"]
+    assert row(text, "head.bias")[3:5] == ["0.165", "0.199"]
+    assert row(text, "layer") == ["layer", "output", "gradient", "norm", "size"]
+
+
+def test_a_scalar_that_is_not_finite(printed):
+    attrs = {"scale": {"norm": np.nan, "method": "vectorized", "note": "Tied."}}
+    text = printed(results.per_example(None, {"scale": ()}, attrs=attrs))
+    assert row(text, "scale") == ["scale", "scalar", "3", "nan", "12 B", "vectorized", "[1]"]
+    for line in ("[1] Tied.", "[2] No gradient: its layer is frozen.", "Warning: The pixels"):
+        assert line in text
 
 
 def test_hundreds_of_weights_keep_what_stands_out(printed):
@@ -81,11 +91,16 @@ def test_names_stay_text(printed):
 
 
 def test_shapes(printed):
-    text = printed(results.shapes())
-    assert row(text, "embed")[1:] == ["2000×50", "IndexedSlices", "1200×50", "431 of 2000", "[1]"]
-    assert row(text, "spare") == ["spare.bias", "3", "None", "[2]"]
-    assert "Two." in text and "[2] it is never used" in text
-    assert "8 examples would take 3.2 MB, or 64 B with --store norms." in " ".join(text.split())
+    with released("shapes") as result:
+        text, [sparse] = (
+            printed(result),
+            [e for e in result.records["shapes"] if "values_shape" in e],
+        )
+    assert row(text, "table")[1:] == ["9×2", "IndexedSlices", "12×2", "8 of 9", "[1]"]
+    assert row(text, "frozen.bias") == ["frozen.bias", "4", "None", "[2]"]
+    words = " ".join(text.split())
+    assert f"[1] {' '.join(sparse['explanation'])} [2] frozen" in words
+    assert "4 examples would take 848 B, or 80 B with --store norms." in words
 
 
 def test_progress_in_a_log(capsys, monkeypatch):

@@ -1,43 +1,30 @@
-"""The page: a part for each result, made of the sections that its contents allow."""
+"""The page: a part for each result, made of its view's sections."""
 
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
+import numpy as np
+
+from gradscope.base.text import counted
 from gradscope.store import Stored
 from gradscope.store.reader import intact
 from gradscope.store.result import holds_samples
 from gradscope.version import __version__
-from gradscope.views import charts
-from gradscope.views.markup import Html, folded, table, tag
-from gradscope.views.report import answers, saving
-from gradscope.views.report.attributions import attributions
-from gradscope.views.report.curves import curves
-from gradscope.views.report.distributions import distributions, examples
-from gradscope.views.report.flow import gradient_flow
-from gradscope.views.report.headlines import headline
+from gradscope.views.drawing.blocks import Folded, Table, Text, columns_of
+from gradscope.views.kinds import view_of
+from gradscope.views.render.html import draw
+from gradscope.views.render.markup import Html, tag
+from gradscope.views.report import saving
 from gradscope.views.report.sharing import shareable
-from gradscope.views.results import RENDERERS, heading
+from gradscope.views.view import View
 
-_ANSWERS = (
-    answers.findings,
-    answers.top_examples,
-    answers.influences,
-    answers.shapes,
-    answers.curvature,
-    answers.comparison,
-    curves,
-)
-_STATISTICS = (gradient_flow, examples, distributions)
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_MOST_REMARKS = 50
 
 
 def write(results: list[Stored], path: Path, force: bool, samples: bool) -> None:
     saving.check(path, results, force)
-    with charts.styled():
-        page = _page([shareable(result, samples) for result in results])
-    saving.save(path, page)
+    saving.save(path, _page([shareable(result, samples) for result in results]))
 
 
 def _page(results: list[Stored]) -> Html:
@@ -49,13 +36,14 @@ def _page(results: list[Stored]) -> Html:
         tag("title", "gradscope report"),
         tag("style", Html(style)),
     ]
-    found = []
+    found, parts = [], []
     for n, result in enumerate(results, 1):
-        with intact(result):
+        with intact(result), np.errstate(all="ignore"):  # what is not finite is drawn
+            view = view_of(result)
             found.append(
-                tag("li", tag("a", _title(result), href=f"#result-{n}"), ": ", headline(result))
+                tag("li", tag("a", view.title, href=f"#result-{n}"), ": ", _headline(view))
             )
-    parts = (tag("article", _part(r), id=f"result-{n}") for n, r in enumerate(results, 1))
+            parts.append(tag("article", _part(view), id=f"result-{n}"))
     private = None
     if any(map(holds_samples, results)):
         private = tag("p.lead", "This page holds rows of the data. Share it as you would those.")
@@ -67,21 +55,18 @@ def _page(results: list[Stored]) -> Html:
     return Html(f"{saving.OPENING}{''.join(head)}</head>{tag('body', body)}</html>\n")
 
 
-def _title(result: Stored) -> str:
-    command = str(result.attrs.get("command", "Result"))
-    return RENDERERS[command][0] if command in RENDERERS else command
+def _headline(view: View) -> str:
+    said, warnings = " ".join(view.headline()) or "No gradient.", view.result.warnings
+    return f"{said} See its {counted(len(warnings), 'warning')}." if warnings else said
 
 
-def _part(result: Stored) -> Iterator[Html]:
-    title, *facts = (line.plain for line in heading(result, _title(result)))
+def _part(view: View) -> Iterator[Html]:
+    result, (title, facts) = view.result, view.heading()
     yield tag("h2", title)
-    yield tag("p.lead", " · ".join([*facts, *([result.path.name] if result.path else [])]))
-    yield from (tag("p.box.warning", text) for text in result.warnings[:_MOST_REMARKS])
-    with intact(result):
-        yield from (explained := list(attributions(result)))
-        # Beside attributions, the spread of the gradients' sizes says nothing.
-        for sections in _ANSWERS if explained else _ANSWERS + _STATISTICS:
-            yield from sections(result)
-    notes = [tag("p.remark", text) for text in result.notes[:_MOST_REMARKS]]
-    rows = ([name, str(value)[:2000]] for name, value in result.attrs.items())
-    yield folded("How it was computed", notes, table(["attribute", "value"], rows, "prose"))
+    yield tag("p.lead", " · ".join([*facts, result.path.name] if result.path else facts))
+    yield from (tag("p.box.warning", text) for text in result.warnings)
+    yield draw(view.sections())
+    notes = [Text(text, kind="remark") for text in result.notes]
+    rows = [[name, str(value)[:2000]] for name, value in result.attrs.items()]
+    attributes = Table(columns_of(["attribute", "value"], rows), kind="prose")
+    yield draw([Folded("How it was computed", [*notes, attributes])])

@@ -23,18 +23,16 @@ def check(path: Path, results: list[Stored], force: bool) -> None:
         if not path.exists():
             return
         if any(r.path and r.path.exists() and path.samefile(r.path) for r in results):
+            advice = Message("Choose another name with {-o=}, such as report.html.")
             raise GradscopeError(
-                f"the output {path} is a result that this report reads.\n"
-                + Message("Choose another name with {-o=}, such as report.html.")
+                f"the output {path} is a result that this report reads.\n" + advice
             )
         with path.open("rb") as file:
             if force or file.read(len(OPENING)) == OPENING.encode():
                 return
     what = "is a gradscope result" if is_result(path) else "exists and is not a gradscope report"
-    raise GradscopeError(
-        f"{path} {what}.\n"
-        + Message("Choose another name with {-o=}, or replace it with {--force}.")
-    )
+    advice = Message("Choose another name with {-o=}, or replace it with {--force}.")
+    raise GradscopeError(f"{path} {what}.\n" + advice)
 
 
 def save(path: Path, page: str) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +23,7 @@ from tests.views import results
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("a.h5", "b.h5"):
-        results.per_example(Path(name)).close()
+        shutil.copy(results.RELEASED / "per-example.h5", name)
 
 
 def contents():
@@ -81,10 +82,24 @@ def test_a_full_disk_leaves_the_earlier_page():
 def test_results_are_left_open_and_other_things_refused():
     with gradscope.open("a.h5") as result:
         gradscope.report(result)
-        assert result["examples/index"][0] == 5
+        assert result["examples/index"][1] == 1
     for wrong in ([], None, [np.ones(3)], result):
         with pytest.raises(gradscope.GradscopeError):
             gradscope.report(wrong)
+
+
+def test_no_note_warning_or_reason_is_left_out_or_cut():
+    said = [f"Remark {n}; use --split." for n in range(600)]
+    finding = {"severity": "note", "code": "c", "where": "w", "advice": "", "examples": []}
+    with Writer(None, rows=0, attrs={"command": "doctor"}) as writer:
+        for note, warning in zip(said[:100], said[100:200], strict=True):
+            writer.note(note)
+            writer.warn(warning)
+        writer.record("findings", [finding | {"message": text} for text in said[200:]])
+        page = gradscope.report([writer.commit(), "a.h5"]).read_text("utf-8")
+    with gradscope.open("a.h5") as result:
+        said += [*result.notes, *result.missing.values()]
+    assert [text for text in said if text not in page] == []
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=5))
@@ -97,7 +112,7 @@ def test_results_are_left_open_and_other_things_refused():
 def test_any_numbers_give_finite_coordinates(numbers):
     values = np.array(numbers)
     keys = "examples/loss", "examples/grad_norm", "norms/w", "per_example/w", "history/loss"
-    with Writer(None, rows=0, attrs={"command": "per-example"}) as writer:
+    with Writer(None, rows=0, attrs={"command": "history"}) as writer:
         for key in (*keys, "history/norm/w"):
             writer.put(tuple(key.split("/")), values)
         for key in (("examples", "index"), ("history", "step")):

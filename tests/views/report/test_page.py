@@ -76,7 +76,7 @@ def test_rank_and_influence_show_the_right_digits(look):
         ("input_gradients", TWO, {}, ".explained svg", 12),
         ("input_gradients", TEXT, {"slice": "0:2", "method": "times-input"}, ".tokens", 2),
         ("track", TWO, {"steps": 2}, "svg.chart", 6),
-        ("shapes", TEXT, {}, "td:text-is('IndexedSlices')", 1),
+        ("shapes", TEXT, {}, "td :text-is('IndexedSlices')", 1),
         ("doctor", LENET, {"scale": 255, "slice": "0:32"}, "h4:has-text('unscaled-input')", 1),
     ],
 )
@@ -96,7 +96,7 @@ def test_flow_puts_a_dot_at_its_value_on_the_axis(look):
         assert middle(dot) == pytest.approx(
             middle(page.locator(f"svg text:text-is('{tick}')")), abs=2
         )
-    assert page.locator("td .bad").all_text_contents() == ["not finite in 1 of 3"]
+    assert page.locator("td span").all_text_contents() == ["not finite in 1 of 3"]
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
@@ -133,23 +133,21 @@ def test_a_token_is_coloured_by_its_own_score(look):
 def test_names_stay_text(look, tmp_path):
     finding = dict.fromkeys(["code", "severity", "where", "message", "advice"], HOSTILE)
     top = {"row": 0, "score": np.nan, "loss": np.inf, "label": HOSTILE, "prediction": HOSTILE}
+    samples = kept(HOSTILE, np.array([HOSTILE], object))
+    samples["samples", "x", HOSTILE * 2] = [np.eye(4)]
     history = {("history", name): [0.0, 1] for name in ("step", "global_norm")}
     page = look(
         [
             results.per_example(tmp_path / "<b>.h5", {HOSTILE: (3,), "a\x1b[2J\udc80": (2,)}),
-            written(
-                HOSTILE,
-                kept(HOSTILE, np.array([HOSTILE], object))
-                | {("samples", "x", HOSTILE * 2): [np.eye(4)]},
-                records={"findings": [finding | {"examples": [0]}], "top": [top]},
-                by=HOSTILE,
-            ),
+            written(HOSTILE, {}),
+            written("doctor", samples, records={"findings": [finding | {"examples": [0]}]}),
+            written("rank", samples, records={"top": [top]}, by=HOSTILE),
             written("track", history | {("history", "norm", HOSTILE): [1.0, 2]}),
         ],
         viewport={"width": 400, "height": 800},
     )
     assert not page.locator("script, [onerror]").count()
-    for selector in ("td code", ".box code", ".excerpt", ".legend li", "h2"):
+    for selector in ("td code", ".box h4 span", ".excerpt", ".legend li", "h2"):
         assert HOSTILE in page.locator(selector).all_text_contents()
     assert page.locator("img").first.get_attribute("alt") == HOSTILE * 2
     assert "a\\x1b[2J\\udc80" in page.locator("svg text").all_text_contents()
@@ -171,7 +169,7 @@ def test_hundreds_of_weights_over_a_long_history(look, tmp_path):
 
 @pytest.mark.parametrize(("scheme", "dark"), [("light", False), ("dark", True)])
 def test_light_and_dark(look, scheme, dark):
-    page = look(results.per_example(None), color_scheme=scheme)
+    page = look(results.RELEASED / "per-example.h5", color_scheme=scheme)
 
     def brightness(selector, part):
         colour = page.locator(selector).first.evaluate(f"one => getComputedStyle(one).{part}")
@@ -194,7 +192,7 @@ def test_a_million_rows_make_a_small_page_in_little_memory(look, tmp_path):
         **{("norms", f"w{n}"): values for n in range(10)},
         **kept("noise", random.integers(256, size=(64, 96, 96, 3), dtype="uint8")),
     }
-    written("per-example", arrays, records={"top": top}, path=tmp_path / "large.h5").close()
+    written("rank", arrays, records={"top": top}, path=tmp_path / "large.h5").close()
     tracemalloc.start()
     path = gradscope.report(tmp_path / "large.h5", tmp_path / "report.html")
     peak = tracemalloc.get_traced_memory()[1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradscope.store import Stored
-from gradscope.views.values import Entry, entries, some_rows
+from gradscope.views.reading.values import Entry, entries, some_rows
 
 # Where norms are taken from: the first group that a result has, with what its names are.
 SUBJECTS = {

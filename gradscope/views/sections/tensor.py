@@ -1,48 +1,40 @@
 """One tensor's statistics and histograms, for `gradscope show RESULT NAME`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from rich.text import Text
+from gradscope.base.text import counted, safe, shape_text
+from gradscope.views.drawing.blocks import Block, Table, Text
+from gradscope.views.drawing.spans import Span, number
 
-from gradscope.base.text import Terminal, counted, number, plain, safe, shape_text, table
-
-_MOMENTS = {
-    "min": "min",
-    "max": "max",
-    "mean": "mean",
-    "std": "std",
-    "mean_abs": "mean |x|",
-    "norm": "norm",
-}
+_MOMENTS = ("min", "max", "mean", "std", "mean_abs", "norm")
 MOST_DECADES = 10
 
 
-def print_tensor(name: str, found: dict[str, Any]) -> None:
-    """Print what `statistics` found."""
-    terminal = Terminal()
+def tensor(name: str, found: dict[str, Any], width: int) -> Iterator[Block]:
+    """What `statistics` found."""
     count = found["count"]
-    terminal.print(plain(name, "bold"))
+    yield Text(Span(name, "bold"))
     facts = [shape_text(found["shape"]), found["dtype"], counted(count, "value")]
     if found.get("zeros"):
         facts.append(f"{found['zeros']:,} zero ({found['zeros'] / count:.1%})")
-    terminal.print(", ".join(facts))
-    if found.get("non_finite"):
-        left_out = f"NaN or infinite, and left out below: {counted(found['non_finite'], 'value')}"
-        terminal.print(left_out, style="bold red")
+    yield Text(", ".join(facts))
+    if bad := found.get("non_finite"):
+        yield Text(
+            Span(f"NaN or infinite, and left out below: {counted(bad, 'value')}", "bold red")
+        )
 
     if found.get("most_common"):
-        _print_bars(terminal, "most common", found["most_common"])
+        yield from _bars("most common", found["most_common"], width)
     if "histogram" not in found:
         return
-    moments = {heading: [number(found[key], 4)] for key, heading in _MOMENTS.items()}
-    terminal.print()
-    terminal.print(table({**moments}, terminal.width))
-    _print_bars(terminal, "value", _bins(found))
+    yield Text()
+    yield Table({key.replace("_abs", " |x|"): [number(found[key], 4)] for key in _MOMENTS})
+    yield from _bars("value", _bins(found), width)
     # Most gradients crowd round zero, where a histogram of values shows a single spike.
     if found["dtype"].startswith("float") and len(found["decades"]) > 2:
-        _print_bars(terminal, "magnitude", _decades(found))
+        yield from _bars("magnitude", _decades(found), width)
 
 
 def _bins(found: dict[str, Any]) -> list[tuple[str, int]]:
@@ -72,13 +64,12 @@ def _decades(found: dict[str, Any]) -> list[tuple[str, int]]:
     ]
 
 
-def _print_bars(terminal: Terminal, heading: str, rows: Sequence[tuple[str, int]]) -> None:
+def _bars(heading: str, rows: Sequence[tuple[str, int]], width: int) -> Iterator[Block]:
     labels, counts = zip(*rows, strict=True)
     most = max(counts)
     taken = max(len(heading), *(len(safe(label)) for label in labels)) + len(f"{most:5,}") + 4
-    room = min(max(terminal.width - taken, 10), 50)
+    room = min(max(width - taken, 10), 50)
     # A bin that holds anything shows at least a sliver.
-    bars = [Text("█" * round(room * count / most) or "▏" * bool(count), "cyan") for count in counts]
+    bars = [Span("█" * round(room * n / most) or "▏", "cyan") if n else "" for n in counts]
     columns = {heading: labels, "count": [f"{count:,}" for count in counts], "": bars}
-    terminal.print()
-    terminal.print(table(columns, terminal.width, right=["count"]))
+    yield from (Text(), Table(columns, right=["count"]))

@@ -43,7 +43,8 @@ def some_rows(array: Any) -> Iterator[np.ndarray]:
 def sampling(shown: Sequence[Entry]) -> str:
     """A sentence for a figure that does not rest on every row."""
     most = max(min(stride(entry["shape"]), (entry["shape"] or [1])[0]) for entry in shown)
-    return f" Large tensors are read at even steps, down to one row in {most:,}." * (most > 1)
+    said = f" Large tensors are read at even steps, down to one row in {most:,}."
+    return said if most > 1 else ""
 
 
 def largest(array: Any, count: int) -> np.ndarray:

@@ -7,19 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradscope.base.text import number
 from gradscope.store import Stored
-from gradscope.views.pictures import as_image
-from gradscope.views.scores import Record, objective_name
-from gradscope.views.values import Entry, entries, spaced
+from gradscope.views.drawing.pictures import as_image
+from gradscope.views.drawing.spans import number
+from gradscope.views.reading.values import Entry, entries, spaced
 
-METHODS = {
-    "gradient": "the gradient",
-    "times-input": "the gradient times the input",
-    "smoothgrad": "SmoothGrad",
-    "integrated": "integrated gradients",
-    "gradcam": "Grad-CAM",
-}
 ADDING_UP = ("times-input", "integrated")
 _MOST_MAPS = 8  # for one example
 
@@ -53,7 +45,7 @@ class Sample:
 
     def value(self, place: int) -> str:
         value = self.values.flat[place]
-        return value if isinstance(value, str) else number(float(value), 4).plain
+        return value if isinstance(value, str) else number(float(value), 4)
 
 
 class Samples:
@@ -102,12 +94,11 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Explained:
-    record: Record
+    record: Entry
     features: list[Scored] = field(default_factory=list)  # of all the inputs, strongest first
     texts: dict[str, list[Scored]] = field(default_factory=dict)  # in order, without padding
-    maps: dict[str, tuple[np.ndarray | None, np.ndarray]] = field(
-        default_factory=dict
-    )  # picture, heat
+    # Each is a picture and its heat.
+    maps: dict[str, tuple[np.ndarray | None, np.ndarray]] = field(default_factory=dict)
 
 
 def method_of(result: Stored) -> str:
@@ -134,18 +125,14 @@ def explained(result: Stored) -> Iterator[Explained]:
     records = {record["row"]: record for record in result.records.get("explained", [])}
     places = zip(samples.rows or records, samples.positions or range(len(records)), strict=True)
     for row, position in places if found else ():
-        record = {"row": row, "loss": float(result["examples/loss"][position])} | records.get(
-            row, {}
-        )
+        record = {"row": row, "loss": float(result["examples/loss"][position])}
+        record |= records.get(row, {})
         if "examples/class" in result and result["examples/class"].ndim == 1:
             record["class"] = class_name(result, int(result["examples/class"][position]))
         one, inputs = Explained(record), samples.inputs(row)
         for entry in shown:
-            scores, words = (
-                np.asarray(result[entry["path"]][position], float),
-                words_of(result, entry),
-            )
-            sample = input_of(entry, inputs)
+            scores = np.asarray(result[entry["path"]][position], float)
+            words, sample = words_of(result, entry), input_of(entry, inputs)
             _add(one, entry, scores, sample, words and result[words][position], method_of(result))
         one.features.sort(key=strength)
         yield one
@@ -176,7 +163,8 @@ def input_of(entry: Entry, inputs: list[Sample]) -> Sample:
 
 def _cross(entry: Entry, parts: list[Sample]) -> Sample:
     single = all(part.values.size == 1 for part in parts)
-    return Sample(entry, np.array([", ".join(part.value(0) for part in parts)] * single, object))
+    values = [", ".join(part.value(0) for part in parts)] if single else []
+    return Sample(entry, np.array(values, object))
 
 
 def is_sequence(entry: Entry) -> bool:
@@ -192,11 +180,8 @@ def _add(
     if is_sequence(entry):
         if words is None and matched and sample.is_ids:
             ids = zip(sample.values.ravel(), flat, strict=True)
-            words = (
-                sample.words
-                if sample.words is not None
-                else [str(int(n)) * bool(n or s) for n, s in ids]
-            )
+            numbers = [str(int(n)) if n or score else "" for n, score in ids]
+            words = numbers if sample.words is None else sample.words
         spelled = [f"#{n}" for n in range(len(flat))] if words is None else np.ravel(words)  # type: ignore[call-overload]
         one.texts[name] = [Scored(w, "", s) for w, s in zip(spelled, flat, strict=True) if w]
     elif entry["group"] == "gradcam":
@@ -208,22 +193,5 @@ def _add(
         own = sample.entry if name == sample.entry["name"] else entry
         for place, feature in enumerate(feature_names(own, scores.shape)):
             known = matched or sample.values.size == 1
-            one.features.append(
-                Scored(feature, sample.value(place * matched) if known else "", flat[place])
-            )
-
-
-def meaning(result: Stored) -> str:
-    """What the sign of a score says."""
-    method, objective = method_of(result), str(result.attrs.get("objective"))
-    target = (
-        "that class's score" if objective_name(result) == "score" else f"the objective, {objective}"
-    )
-    if method == "gradcam":
-        return "Red marks the places that count in favour."
-    if method in ADDING_UP:
-        return f"A positive score (red) adds to {target}, and a negative one (blue) takes from it."
-    sizes = " For a word or a category, the score is the size of the gradient."
-    return f"Raising a value with a positive score (red) raises {target}." + sizes * bool(
-        entries(result, "tokens")
-    )
+            value = sample.value(place if matched else 0) if known else ""
+            one.features.append(Scored(feature, value, flat[place]))

@@ -3,71 +3,64 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
-
-from rich.console import RenderableType
-from rich.text import Text
 
 from gradscope.base.errors import listing, size_text
-from gradscope.base.text import counted, labelled, number, plain, shape_text, table
+from gradscope.base.text import counted, shape_text
 from gradscope.store import Stored
 from gradscope.store.result import main_tensors, missing_tensors
-from gradscope.views.tuning import tuning_lines
-
-Entry = dict[str, Any]
-
-MOST_ROWS = 40
-_SUBJECTS = {"intermediate": ("layer", "output"), "input": ("input", "shape")}
+from gradscope.views.drawing.blocks import MOST_ROWS, Block, Table, Text, columns_of
+from gradscope.views.drawing.spans import Span, number
+from gradscope.views.reading.values import Entry
 
 
-def gradient_table(result: Stored, width: int, full: bool) -> Iterator[RenderableType]:
+def table(
+    result: Stored, full: bool, subject: str = "weight", source: str = "shape"
+) -> Iterator[Block]:
     entries = main_tensors(result) + missing_tensors(result)
     if not entries:
         return
     entries.sort(key=lambda entry: entry.get("weight_index", math.inf))
-    subject, source = _SUBJECTS.get(result.attrs.get("command", ""), ("weight", "shape"))
     stored = "norms" if any(entry.get("group") == "norms" for entry in entries) else "gradient"
     remarks = dict.fromkeys(remark for entry in entries for remark in _remarks(entry))
     marks = {remark: f"[{i}]" for i, remark in enumerate(remarks, 1)}
     shown = set(range(len(entries))) if full else _worth_showing(entries)
 
-    rows: list[list[str | Text]] = []
+    rows: list[list[str]] = []
     for i, entry in enumerate(entries):
         if i in shown:
             rows.append([*_cells(entry), "".join(marks[remark] for remark in _remarks(entry))])
         elif i - 1 in shown:
             hidden = min(j for j in shown if j > i) - i
-            rows.append([Text(f"… {hidden} more", "dim"), *[""] * 7])
+            rows.append([Span(f"… {hidden} more", "dim"), *[""] * 7])
     headings = [subject, source, stored, "norm", "SNR", "size", "method", "note"]
-    columns = dict(zip(headings, zip(*rows, strict=True), strict=True))
-    yield table({**columns}, width, right=("norm", "SNR", "size"))
+    yield Table(columns_of(headings, rows), right=("norm", "SNR", "size"))
 
     if marks or len(shown) < len(entries):
         yield Text()
     for remark, mark in marks.items():
         concerned = [i for i, entry in enumerate(entries) if remark in _remarks(entry)]
         if shown.issuperset(concerned):
-            yield labelled(mark, remark, "cyan")
+            yield Text(remark, Span(mark, "cyan"))
         elif shown.intersection(concerned):
-            yield labelled(mark, f"{remark} ({counted(len(concerned), subject)})", "cyan")
+            yield Text(f"{remark} ({counted(len(concerned), subject)})", Span(mark, "cyan"))
         else:
             names = listing((entries[i]["name"] for i in concerned), most=3)
-            yield labelled(mark, f"{names}: {remark}", "cyan")
+            yield Text(f"{names}: {remark}", Span(mark, "cyan"))
     if len(shown) < len(entries):
         methods = Counter(_method(entry) for entry in entries if "method" in entry)
         ways = ", ".join(f"{count} by {method}" for method, count in methods.items())
-        yield plain(
+        yield Text(
             f"{len(shown)} of {counted(len(entries), subject)} shown{ways and f' ({ways})'}: "
             "the first, the last and those that stand out. 'gradscope show' lists all."
         )
-    for line in tuning_lines(result):
+    for line in tuning(result):
         yield from (Text(), Text(line))
 
 
-def _cells(entry: Entry) -> list[str | Text]:
+def _cells(entry: Entry) -> list[str]:
     source = shape_text(entry.get("source_shape"))
     if "reason" in entry:
-        return [plain(entry["name"], "dim"), source, Text("none", "yellow"), "", "", "", ""]
+        return [Span(entry["name"], "dim"), source, Span("none", "yellow"), "", "", "", ""]
     return [
         entry["name"],
         source,
@@ -105,3 +98,29 @@ def _worth_showing(entries: list[Entry]) -> set[int]:
     ends = [*range(8), *range(count - 8, count)]
     unusual = [*non_finite[:2], *non_finite[-2:], *list(first_of_kind.values())[:6]]
     return {*ends, *finite[:2], *finite[-2:], *unusual}
+
+
+def tuning(result: Stored) -> Iterator[str]:
+    """What a result says about clipping and the batch size."""
+    if clipped := result.records.get("clipped"):
+        yield (
+            f"{clipped['share']:.1%} of the examples were clipped to a norm of {clipped['norm']:g}."
+        )
+    if found := result.records.get("norm_percentiles"):
+        listed = ", ".join(f"{percent}% {number(norm)}" for percent, norm in found.items())
+        yield f"Percentiles of the examples' norms: {listed}."
+    if not math.isnan(scale := result.attrs.get("noise_scale", math.nan)):
+        yield _noise(scale, len(result["examples/index"]))
+
+
+def _noise(scale: float, rows: int) -> str:
+    if scale >= rows:
+        size = "" if math.isinf(scale) else f" (roughly {scale:,.0f})"
+        return (
+            f"The gradient noise scale{size} is too large to measure on {rows:,} rows, so it "
+            "suggests a batch size above that. At a minimum it has no bound."
+        )
+    return (
+        f"The gradient noise scale is {number(scale)}, which suggests a batch size of about "
+        f"{2 ** max(0, round(math.log2(scale or 1))):,}: in larger batches, more rows gain little."
+    )

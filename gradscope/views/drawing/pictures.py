@@ -1,12 +1,7 @@
-"""Images and heat maps: as colours from 0 to 1, and as PNGs inside a page."""
-
-import base64
-import io
+"""Images and heat maps, as colours from 0 to 1."""
 
 import numpy as np
 from PIL import Image
-
-from gradscope.views.markup import Html, tag
 
 _CHANNELS = (1, 3, 4)
 _POSITIVE, _NEGATIVE, _NOT_FINITE = (0.92, 0.25, 0.08), (0.1, 0.42, 0.95), (1.0, 0.0, 1.0)
@@ -68,10 +63,3 @@ def _resized(image: np.ndarray, height: int, width: int) -> np.ndarray:
     planes = (Image.fromarray(plane) for plane in np.moveaxis(image / unit, -1, 0).astype("f4"))
     resized = [np.asarray(plane.resize((width, height), how), float) for plane in planes]
     return np.stack(resized, axis=-1) * unit
-
-
-def element(colours: np.ndarray, text: str) -> Html:
-    png = io.BytesIO()
-    Image.fromarray((np.nan_to_num(colours) * 255).round().astype(np.uint8)).save(png, "PNG")
-    data = base64.b64encode(png.getvalue()).decode()
-    return tag("img", src=f"data:image/png;base64,{data}", alt=text)

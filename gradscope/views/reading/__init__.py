@@ -1,0 +1,1 @@
+"""What a result holds, read in bounded memory and in the user's terms."""

@@ -1,0 +1,68 @@
+"""What a result records of an example: its name, label, prediction and loss."""
+
+from typing import Any
+
+from gradscope.base.errors import listing
+from gradscope.base.options import Of
+from gradscope.store import Stored
+from gradscope.views.drawing.blocks import Card
+from gradscope.views.drawing.spans import Span, number
+from gradscope.views.reading.examples import Explained, Samples
+
+Record = dict[str, Any]
+
+THROUGH_CURVATURE = "divided by the curvature. Use it to order rows, not as an amount of loss."
+
+
+def row_title(record: Record) -> str:
+    return str(record.get("name") or f"row {record['row']}")
+
+
+def facts(result: Stored, record: Record) -> dict[str, str]:
+    """What a caption says of an example beside its name."""
+    found = {"label": record.get("label"), "prediction": record.get("prediction")}
+    if record.get("class", found["prediction"]) != found["prediction"]:
+        found["explaining"] = record["class"]
+    said = {name: value_text(value) for name, value in found.items() if value is not None}
+    if "loss" in record:
+        said[objective_name(result)] = number(record["loss"])
+    return said
+
+
+def caption(result: Stored, record: Record) -> str:
+    """From the row's number on."""
+    name = f" ({record['name']})" if record.get("name") else ""
+    said = ", ".join(" ".join(fact) for fact in facts(result, record).items())
+    return f"{record['row']}{name}: {said}"
+
+
+def objective_name(result: Stored) -> str:
+    of = Of(result.attrs.get("options", {}).get("of", "loss"))
+    return "loss" if of.is_loss else "score" if of.kind == "class" else "objective"
+
+
+def value_text(value: Any) -> str:
+    """A class, a list of classes or a number."""
+    if isinstance(value, list):
+        return listing(value, most=4) or "none"
+    return "" if value is None else str(number(value, 4) if isinstance(value, float) else value)
+
+
+def is_wrong(record: Record) -> bool:
+    label = record.get("label")
+    return isinstance(label, int | str | list) and label != record.get("prediction", label)
+
+
+def card(
+    result: Stored, shown: Samples | Explained, record: Record, score: str = "", small: bool = False
+) -> Card:
+    said: list[str] = [
+        Span(f"{name} {text}", "bold yellow" if name == "prediction" and is_wrong(record) else "")
+        for name, text in facts(result, record).items()
+    ]
+    row, said = record["row"], [*said, score] if score else said
+    if isinstance(shown, Explained):
+        return Card(row_title(record), row, said, shown)
+    return Card(
+        row_title({"name": shown.names.get(row)} | record), row, said, shown.inputs(row), small
+    )

@@ -1,0 +1,1 @@
+"""Drawing blocks: in a terminal, as HTML, and charts as a matplotlib figure."""

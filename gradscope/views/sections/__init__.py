@@ -1,0 +1,1 @@
+"""Tables and sections that belong to no one kind of result."""

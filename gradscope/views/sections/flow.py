@@ -1,0 +1,106 @@
+"""Gradient flow, as a headline, a section and a plot."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gradscope.base.errors import listing
+from gradscope.base.text import shape_text
+from gradscope.store import Stored
+from gradscope.store.result import missing_tensors
+from gradscope.views.drawing import charts
+from gradscope.views.drawing.blocks import (
+    MOST_LISTED,
+    MOST_ROWS,
+    Chart,
+    Folded,
+    Group,
+    Section,
+    Table,
+    Text,
+    columns_of,
+)
+from gradscope.views.drawing.spans import Span, number
+from gradscope.views.reading.flow import SUBJECTS, Norms, flow
+from gradscope.views.reading.values import Entry, sampling, spaced
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LEADS = {
+    "aggregate": "The L2 norm of each gradient, in model order.",
+    "history/norm": "The L2 norm of each gradient in the last record, in model order.",
+}
+_BY_EXAMPLE = (
+    "The L2 norm for one example, in model order. A dot is the median, a bar spans the middle 90% "
+    "of the examples, and its line ends at the largest."
+)
+
+
+def headline(result: Stored) -> Iterator[str]:
+    rows = flow(result)
+    if bad := [row.entry["name"] for row in rows if row.bad]:
+        yield f"The gradient is not finite at {listing(bad, 3)}."
+    sized = sorted((row.spread[1], row.entry["name"]) for row in rows if row.bad < row.count)
+    ends = [f"{number(size)} at {name}" for size, name in dict.fromkeys(sized[:1] + sized[-1:])]
+    if ends:
+        what = "median gradient norm" if rows[0].count > 1 else "gradient's norm"
+        yield f"The {what} {'runs from' if ends[1:] else 'is'} {' to '.join(ends)}."
+
+
+def plot(result: Stored) -> list[Chart]:
+    return [_chart(rows, 7.5)] if (rows := flow(result)) else []
+
+
+def section(result: Stored) -> Iterator[Section]:
+    if not (rows := flow(result)):
+        return
+    found, group = [row.entry for row in rows], rows[0].entry["group"]
+    lead = _LEADS.get(group) or _BY_EXAMPLE + sampling(found)
+    if any(row.bad for row in rows):
+        lead += " Red marks what is not finite."
+    if any(row.spread[1] == 0 for row in rows):
+        lead += " Zero is drawn at the axis."
+    listed = [_cells(row) for row in spaced(rows, MOST_LISTED)]
+    headings = [SUBJECTS[group], "shape", "norm" if group in _LEADS else "median", ""]
+    summary = f"List {len(listed):,} of {len(rows):,}" if rows[MOST_LISTED:] else "List the norms"
+    norms = Folded(summary, [Table(columns_of(headings, listed))])
+    chart = Group("scroll.wide", [_chart(rows, 10.4)])
+    yield Section("Gradient flow", lead, [chart, *_remarks(result, found), norms])
+
+
+def _chart(rows: list[Norms], width: float) -> Chart:
+    names, spread = [row.entry["name"] for row in rows], np.array([row.spread for row in rows])
+    bad, places = np.array([row.bad > 0 for row in rows]), np.arange(1.0, len(rows) + 1)
+    if len(rows) <= MOST_ROWS:
+        size = width, 0.75 + 0.25 * len(rows)
+        return Chart(lambda axes: charts.spreads(axes, names, spread, bad), size)
+
+    def draw(axes: "Axes") -> None:
+        across = f"in model order, from {names[0]} to {names[-1]}"
+        charts.dots(axes, places, spread[:, 1], across, "norm", counted=True)
+        charts.alarms(axes, places[bad])
+
+    return Chart(draw, (width, 2.8))
+
+
+def _cells(row: Norms) -> list[str]:
+    share = f" in {row.bad:,} of {row.count:,}" if row.count > 1 else ""
+    return [
+        Span(row.entry["name"], "code"),
+        shape_text(row.entry.get("source_shape")),
+        number(row.spread[1]) if row.bad < row.count else "",
+        Span(f"not finite{share}", "red") if row.bad else "",
+    ]
+
+
+def _remarks(result: Stored, found: list[Entry]) -> Iterator[Text]:
+    names: dict[str, list[str]] = {}
+    for entry in found:
+        if entry.get("note"):
+            names.setdefault(entry["note"], []).append(entry["name"])
+    for entry in missing_tensors(result):
+        names.setdefault(f"no gradient: {entry['reason']}", []).append(entry["name"])
+    for remark, concerned in names.items():
+        yield Text(remark, Span(listing(concerned, most=6), "code"), "remark")
