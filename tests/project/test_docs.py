@@ -1,44 +1,100 @@
-"""The docs' examples run, their links lead somewhere, and no option is left out."""
+"""The docs' examples run and print what the docs say, and their links lead somewhere."""
 
+import io
 import os
 import re
 import shlex
 import subprocess
 import sys
+import traceback
+from contextlib import chdir, redirect_stdout
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-# One process a page, because importing TensorFlow takes longer than the examples.
-PRELUDE = """
-from gradscope.cli import main
-def _command(arguments):
-    assert main.main(arguments, standalone_mode=False) in (None, 0), arguments
-"""
+NUMBER = re.compile(r"(?<![\w.])(\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]\d+)?)")
 
 
-def examples(page):
-    """A page's Python blocks and `$ gradscope` lines, in order, as Python."""
+def agrees(documented, printed):
+    """The same lines of words. Numbers may differ by one in their third digit.
+
+    A last line of … stands for whatever follows.
+    """
+    if documented.endswith("\n…\n"):
+        documented = documented.removesuffix("…\n")
+        printed = "\n".join(printed.splitlines()[: documented.count("\n")])
+
+    def pieces(text):
+        lines = (" ".join(line.split()) for line in re.sub("─+", "─", text).strip().splitlines())
+        return NUMBER.split("\n".join(lines))
+
+    def close(*texts):
+        one, other = (Decimal(text.replace(",", "")) for text in texts)
+        return abs(one - other) <= Decimal(10) ** (min(one, other).adjusted() - 2)
+
+    one, other = pieces(documented), pieces(printed)
+    return one[::2] == other[::2] and all(map(close, one[1::2], other[1::2]))
+
+
+def run_page(page):
+    """Its Python blocks and `$ gradscope` lines, in order, in the current folder."""
+    import keras
+
+    from gradscope.cli import main
+
+    keras.backend.clear_session()  # so that layers are named as in a new process
+    names = {"__name__": "__main__"}
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
         if language == "python":
-            yield block
-        for line in re.findall(r"^\$ gradscope (.*)", block.replace("\\\n", " "), re.M):
-            yield f"_command({shlex.split(line, comments=True)})"
+            exec(compile(block, page.name, "exec"), names)
+        commands = r"^\$ gradscope (.*)\n((?:(?!\$ ).*\n)*)"
+        for line, documented in re.findall(commands, block.replace("\\\n", " "), re.M):
+            with redirect_stdout(io.StringIO()) as output:
+                status = main.main(shlex.split(line, comments=True), standalone_mode=False)
+            assert status in (None, 0), line
+            printed = output.getvalue()
+            assert not documented.strip() or agrees(documented, printed), f"{line}\n{printed}"
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
-def test_examples_run(page, tmp_path):
-    (tmp_path / "sample_models").symlink_to(ROOT / "sample_models")
-    script = tmp_path / "examples.py"
-    script.write_text("\n".join([PRELUDE, *examples(page)]))
-    home = os.environ | {"HOME": str(tmp_path)}  # Ray and Keras write their settings there
-    done = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=home, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-2000:]
+def run_pages(pages):
+    """Gives the failures, each under its page's name."""
+    sys.path.insert(0, str(ROOT))  # a page imports from sample_models
+    for page in pages:
+        (folder := Path(page.stem)).mkdir()
+        (folder / "sample_models").symlink_to(ROOT / "sample_models")
+        try:
+            with chdir(folder):
+                run_page(page)
+        except Exception:
+            yield f"{page.name}: {traceback.format_exc(limit=-3)}"
+
+
+def test_examples_run_and_print_what_the_docs_say(tmp_path):
+    # One process for all pages, as importing TensorFlow takes longer than most of them.
+    # Ray and Keras write their settings at home.
+    environment = os.environ | {"HOME": str(tmp_path), "COLUMNS": "100"}
+    command = [sys.executable, __file__, *PAGES]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
+@pytest.mark.parametrize(
+    ("printed", "same"),
+    [
+        ("w1   0.1844  1,553\n", True),
+        ("w1 0.187 1,552", False),
+        ("w1 -0.1843 1,552", False),
+        ("w2 0.1843 1,552", False),
+        ("w1 0.1843", False),
+    ],
+)
+def test_only_spaces_and_last_digits_may_differ(printed, same):
+    assert agrees("w1 0.1843 1,552", printed) == same
+    assert agrees("w1 0.1843 1,552\n…\n", f"{printed}\nmore") == same
+    assert not agrees("w1 0.1843 1,552\n", f"{printed}\nmore")
 
 
 def test_links_lead_somewhere():
@@ -52,3 +108,7 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
             assert anchor in anchors, (page.name, link)
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(run_pages(map(Path, sys.argv[1:]))) or 0)
