@@ -8,17 +8,15 @@ import numpy as np
 from gradscope.analysis import describe
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
-from gradscope.base.options import (
-    Patterns,
-)
+from gradscope.base.options import Patterns
 from gradscope.data import Batch
 from gradscope.engine.engine import clipping
 from gradscope.engine.request import Form, Request
 from gradscope.engine.trace.objectives import Loss
 from gradscope.models.forward import Feed
-from gradscope.models.patterns import choose_weights
-from gradscope.run.job import Job, Step
-from gradscope.run.reducers import Moments, Sum, TableMoments, Totals
+from gradscope.run.job import BatchResult, Job
+from gradscope.run.loop import Loop, data_rows, one_batch
+from gradscope.run.reducers import Spread, Sum, TableSpread, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
 
@@ -38,9 +36,7 @@ class Aggregate(Job):
     ) -> None:
         super().__init__(setup)
         self.reduction, self.stats, self.clip = reduction, stats, clip
-        self.weights, self.left_out = choose_weights(
-            self.engine.names, weights, setup.options["include_frozen"]
-        )
+        self.weights = self.chosen_weights(weights)
         form: Form = "moments" if stats else "sum"
         self.program = setup.program(
             Request(self.weights, frozenset([form])),
@@ -65,26 +61,26 @@ class Aggregate(Job):
     def nbytes(self) -> int:
         return super().nbytes() + self.weight_bytes() * (1 + self.stats)
 
-    def step(self, batch: Batch) -> Step:
+    def step(self, batch: Batch) -> BatchResult:
         if self.needs_batch:
-            return Step({("examples", "index"): batch.index})
-        step, results = self.run(batch)
+            return BatchResult({("examples", "index"): batch.index})
+        out, results = self.run(batch)
         if results.clip is not None:
-            step.totals["examples", "clipped"] = Sum(results.clip.sum())
+            out.totals["examples", "clipped"] = Sum(results.clip.sum())
         for name, total in results.sums.items():
-            step.totals[name,] = Sum(total)
+            out.totals[name,] = Sum(total)
         for name, found in results.moments.items():
             parts = found.count, found.total, found.deviations
-            step.totals[name,] = (
-                Moments(*parts) if found.ids is None else TableMoments(found.ids, *parts)
+            out.totals[name,] = (
+                Spread(*parts) if found.ids is None else TableSpread(found.ids, *parts)
             )
-        return step
+        return out
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         engine, rows = self.engine, len(self.setup.data)
-        penalty = engine.penalty(self.weights, engine.feed(self.setup.first()))
+        penalty = engine.penalty(self.weights, self.setup.like())
         for key, reducer in totals.items():
-            if isinstance(reducer, TableMoments):
+            if isinstance(reducer, TableSpread):
                 totals[key] = reducer.over(rows, engine.names.weights[key[0]].shape)
         if clipped := totals.pop(("examples", "clipped"), None):
             writer.record("clipped", {"norm": self.clip, "share": clipped.value / rows})
@@ -107,8 +103,7 @@ class Aggregate(Job):
             describe.put_weight(writer, engine, ("aggregate", name), gradient, **attributes)
         for name, gradient in penalty.items():
             describe.put_weight(writer, engine, ("penalty", name), gradient, note=None)
-        reasons = self.left_out | self.program.plan.remarks.no_gradient
-        reasons = {name: reason for name, reason in reasons.items() if name not in gradients}
+        reasons = {name: why for name, why in self.missing_weights.items() if name not in gradients}
         describe.list_missing_weights(writer, engine, "aggregate", reasons)
         if self.reduction != "batch":
             describe.note_method(writer, self.setup, self.program)
@@ -117,8 +112,8 @@ class Aggregate(Job):
     def _reduced(self, totals: Totals, penalty: dict[str, Any]) -> dict[str, Any]:
         rows = len(self.setup.data)
         if self.reduction == "batch":
-            feed = self.engine.feed(self.setup.first(rows))
-            return self.engine.as_one_batch(self.weights, feed).gradients
+            with one_batch(Message("{--reduction batch}"), rows):
+                return self.engine.as_one_batch(self.weights, self.setup.whole()).gradients
         gradients = {}
         for name in self.weights:
             parts = [np.asarray(penalty[name])] if name in penalty else []
@@ -132,18 +127,23 @@ class Aggregate(Job):
     def _compare_with_batch(self, writer: Writer) -> None:
         """Warn where Keras's loss for a batch is not the mean of its rows' losses."""
         engine, structure = self.engine, self.engine.structure
-        batch = self.setup.first(
-            min(_COMPARED_ROWS, max(2, self.program.batch_size), self.most_rows)
-        )
         if self.needs_batch:
             writer.note("The loss needs a batch, so the examples have no losses of their own.")
             return
-        if len(batch) < 2 or batch.lengths or not isinstance(engine.objective, Loss):
+        if not isinstance(engine.objective, Loss):
             return
-        mean = self.step_within_memory(batch).rows["examples", "loss"].mean(dtype=np.float64)
-        together = np.asarray(
-            engine.as_one_batch((), engine.feed(batch), penalty=False).loss
-        ).item()
+
+        def losses(batch: Batch) -> tuple[int, float, float] | None:
+            if len(batch) < 2 or batch.lengths:
+                return None
+            mean = self.run(batch)[1].loss.mean(dtype=np.float64)
+            whole = engine.as_one_batch((), engine.feed(batch), penalty=False)
+            return len(batch), mean, np.asarray(whole.loss).item()
+
+        size = min(_COMPARED_ROWS, max(2, self.program.batch_size))
+        if not (found := Loop().first(losses, data_rows(self.setup.data, stop=size))):
+            return
+        rows, mean, together = found
         random = structure.seeded or structure.unseeded
         tolerance = 0.5 if random else 1e-2 if structure.precision == 2 else 1e-4
         if abs(together - mean) > tolerance * max(abs(together), abs(mean)) + 1e-6:
@@ -153,14 +153,14 @@ class Aggregate(Job):
                     "mean loss is {:.5g}, and Keras's loss for them as one batch is {:.5g}. Masks, "
                     "ignored classes, a summed loss or add_loss term, and losses such as Dice can "
                     "do this. Training follows {--reduction batch}.",
-                    len(batch),
+                    rows,
                     mean,
                     together,
                 )
             )
 
 
-def _noise_scale(moments: Collection[Moments], rows: int) -> float:
+def _noise_scale(moments: Collection[Spread], rows: int) -> float:
     """tr Σ / ‖mean‖² (McCandlish et al., 2018). Infinite where the mean is lost in the noise."""
     with np.errstate(all="ignore"):
         trace = sum(part.deviations.sum(dtype=float) for part in moments) / (rows - 1)

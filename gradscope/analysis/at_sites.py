@@ -6,35 +6,34 @@ from gradscope.analysis import describe
 from gradscope.analysis.samples import keep_samples
 from gradscope.data import Batch
 from gradscope.engine.request import Results
-from gradscope.run.job import Job, Step
+from gradscope.run.job import Arrays, BatchResult, Job
 from gradscope.run.reducers import Size, Totals
-from gradscope.store import Key, Writer
-
-Arrays = dict[Key, np.ndarray]
+from gradscope.store import Writer
 
 _SHOWN_ROWS = 12
 
 
 class AtSites(Job):
+    ignores = ("include_frozen",)
     stores_classes = True
 
-    def tensors(self, batch: Batch, step: Step, results: Results) -> Arrays:
+    def tensors(self, batch: Batch, out: BatchResult, results: Results) -> Arrays:
         """What to store, given the program's results."""
         values: Arrays = {
             ("activation", place.name): value for place, value in results.values.items()
         }
         return {**values, **{(place.kind, place.label): g for place, g in results.sites.items()}}
 
-    def step(self, batch: Batch) -> Step:
-        step, results = self.run(batch)
+    def step(self, batch: Batch) -> BatchResult:
+        out, results = self.run(batch)
         if results.classes is not None and self.stores_classes:
-            step.rows["examples", "class"] = results.classes
+            out.rows["examples", "class"] = results.classes
         with np.errstate(all="ignore"):  # non-finite rows are reported, not warned of
-            tensors = self.tensors(batch, step, results)
+            tensors = self.tensors(batch, out, results)
         for key, values in tensors.items():
-            step.rows[key] = values.astype(self.dtype, copy=False)
-            step.totals[key] = Size.of(describe.row_squares(values), batch.index)
-        return step
+            out.rows[key] = values.astype(self.dtype, copy=False)
+            out.totals[key] = Size.of(describe.row_squares(values), batch.index)
+        return out
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         sizes = {key: total for key, total in totals.items() if isinstance(total, Size)}

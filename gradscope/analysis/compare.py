@@ -12,8 +12,8 @@ from gradscope.data import Batch
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request
 from gradscope.engine.trace.objectives import Loss
-from gradscope.models.patterns import choose_weights
-from gradscope.run.job import Job, Step, as_arrays
+from gradscope.run.job import BatchResult, Job
+from gradscope.run.programs import as_arrays
 from gradscope.run.reducers import Sum, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
@@ -34,9 +34,7 @@ class Compare(Job):
     def __init__(self, setup: Setup, by: str, weights: Patterns) -> None:
         super().__init__(setup)
         self.by = by
-        chosen, self.left_out = choose_weights(
-            self.engine.names, weights, setup.options["include_frozen"]
-        )
+        chosen = self.chosen_weights(weights)
         self.outputs = self._outputs(chosen) if by == "output" else {}
         self.program = next(iter(self.outputs.values()), None) or setup.program(
             Request(chosen, frozenset(["sum"]))
@@ -54,21 +52,23 @@ class Compare(Job):
                 + Message("Choose fewer with {--weights=}.")
             )
 
-    def step(self, batch: Batch) -> Step:
+    def step(self, batch: Batch) -> BatchResult:
         losses, totals = np.zeros(len(batch), self.dtype), Totals()
         for group, rows, program in self._parts(batch):
             results = as_arrays(program(self.engine.feed(batch.take(rows))))
             losses[rows], totals[group,] = results.loss, Sum(np.asarray(len(rows)))
             totals |= {(group, name): Sum(total) for name, total in results.sums.items()}
-        return Step({("examples", "index"): batch.index, ("examples", "loss"): losses}, totals)
+        return BatchResult(
+            {("examples", "index"): batch.index, ("examples", "loss"): losses}, totals
+        )
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         counts = np.array([totals[group,].value for group in self.groups], np.int64)
-        whole, reasons = np.zeros((len(counts),) * 2), dict(self.left_out)
+        whole, reasons = np.zeros((len(counts),) * 2), dict(self._left_out)
         for name in self.program.request.weights:
             found = [totals.get((group, name)) for group in self.groups]
             if not (like := next(filter(None, found), None)):
-                reasons[name] = self.program.plan.remarks.no_gradient[name]
+                reasons[name] = self.missing_weights[name]
                 continue
             sums = [(part.value if part else np.zeros_like(like.value)).ravel() for part in found]
             means = np.array(sums, float) / counts[:, None]

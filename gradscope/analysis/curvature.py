@@ -1,13 +1,13 @@
 """`curvature`: the largest eigenvalues of the Hessian or of G, and each weight's trace."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
 from gradscope.analysis import describe
+from gradscope.analysis.clauses import as_clause, seen_and_advice
 from gradscope.base import device, machine
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
@@ -19,7 +19,10 @@ from gradscope.models import losses, optimizers
 from gradscope.models.forward import Feed
 from gradscope.models.loading.compiling import NO_OPTIMIZER
 from gradscope.models.patterns import choose_weights
+from gradscope.run.loop import Rows, one_batch
 from gradscope.run.operators import BatchHessian, OnWeights, Operator, not_finite, stand_in
+from gradscope.run.programs import no_gradient
+from gradscope.run.result_file import add_remarks, writer_for
 from gradscope.run.setup import Setup
 from gradscope.store import Stored, Writer
 
@@ -31,11 +34,13 @@ def compute(
 ) -> Stored:
     with (
         Setup(model, data, options, optimizer=True, about_training=True) as setup,
-        setup.writer("curvature", {"matrix": matrix, "top": top, "weights": weights}) as writer,
+        writer_for(
+            setup, "curvature", {"matrix": matrix, "top": top, "weights": weights}
+        ) as writer,
     ):
         engine, seed = setup.engine, setup.options["seed"]
         chosen, reasons = choose_weights(engine.names, weights, setup.options["include_frozen"])
-        reasons |= setup.program(Request(chosen)).plan.remarks.no_gradient
+        reasons |= no_gradient(setup.program(Request(chosen)))
         if not (chosen := tuple(name for name in chosen if name not in reasons)):
             raise GradscopeError(
                 Message(
@@ -62,19 +67,10 @@ def compute(
 
 def operator_for(setup: Setup, weights: tuple[str, ...], matrix: Matrix, title: str) -> Operator:
     """Over the chosen rows. They are read once if they are few, and else for each product."""
-    like, count, kept = setup.engine.feed(setup.first()), itertools.count(1), list[Feed]()
-    is_small = len(setup.data) * sum(x.nbytes for x in setup.first().x) <= _KEPT_BYTES
-
-    def feeds(size: int) -> Iterator[Feed]:
-        setup.begin_pass(f"{title}, pass {next(count):,}", len(setup.data))
-        if is_small and not kept:
-            kept.extend(setup.feeds(size))
-        for feed in kept or setup.feeds(size):
-            yield feed
-            if setup.progress:
-                setup.progress.advance(len(feed))
-
-    return Operator(setup.engine, weights, matrix, feeds, like, warn=False)
+    rows, size = setup.feeds(), setup.options["batch_size"]
+    if len(setup.data) * sum(x.nbytes for x in setup.first().x) <= _KEPT_BYTES:
+        rows = Rows(rows.stop, cache(rows.read))
+    return Operator(setup.engine, weights, matrix, rows, size, setup.progress, title)
 
 
 def traces(operator: OnWeights, seed: int) -> np.ndarray:
@@ -164,10 +160,10 @@ def _stability(setup: Setup, operator: Operator, weights: Patterns) -> dict[str,
             raise GradscopeError(
                 Message("the rows are too many for one batch. Use {--sample {}}.", most)
             )
-        feed = setup.engine.feed(setup.first(len(setup.data)))
-        largest = sharpness(setup.engine, feed, setup.options["seed"])
+        with one_batch("the limit", len(setup.data)):
+            largest = sharpness(setup.engine, setup.whole(), setup.options["seed"])
     except GradscopeError as error:  # the eigenvalues that were asked for are still right
-        return {"sgd_limit": None, "reason": str(error).partition("\n")[0]}
+        return {"sgd_limit": None, "reason": seen_and_advice(error.message)[0]}
     if largest <= 0:
         return {"sgd_limit": None, "reason": "no direction curves upwards."}
     found: dict[str, object] = {"sgd_limit": 2 / largest, "limit": 2 / largest}
@@ -184,8 +180,8 @@ def _stability(setup: Setup, operator: Operator, weights: Patterns) -> dict[str,
 def _why_no_limit(setup: Setup, weights: Patterns) -> str | None:
     engine, model = setup.engine, setup.opened.model
     found, step = optimizers.optimizers_of(model), engine.structure.run.step
-    if (problem := setup.opened.optimizer_problem) not in (None, NO_OPTIMIZER):
-        return f"the model's optimiser is unknown ({str(problem).splitlines()[0].rstrip('.')})."
+    if (problem := setup.opened.optimizer_problem) and problem != NO_OPTIMIZER:
+        return Message("the model's optimiser is unknown ({}).", as_clause(problem))
     if len(found) > 1:
         return "the model has several optimisers."
     if found and (why := optimizers.why_unbound(found[0])):
@@ -205,8 +201,8 @@ def _why_no_limit(setup: Setup, weights: Patterns) -> str | None:
 
 
 def _remark(writer: Writer, setup: Setup, operator: Operator, matrix: Matrix) -> None:
-    if matrix == "ggn" and (text := stand_in(setup.engine, setup.engine.feed(setup.first()))):
+    if matrix == "ggn" and (text := stand_in(setup.engine, setup.like())):
         writer.record("matrix", "empirical Fisher")
         writer.warn(text)
-    setup.add_remarks(writer)
+    add_remarks(writer, setup)
     describe.note_method(writer, setup, operator.program)

@@ -7,6 +7,7 @@ import numpy as np
 from gradscope.base.errors import listing
 from gradscope.engine.engine import Engine
 from gradscope.engine.program import Program
+from gradscope.run.programs import site_shapes
 from gradscope.run.reducers import Size
 from gradscope.run.setup import Setup
 from gradscope.store import Key, Writer
@@ -64,11 +65,9 @@ def put_weight(writer: Writer, engine: Engine, key: Key, values: Any, **attribut
 
 def describe_rows(writer: Writer, program: Program, sizes: dict[Key, Size]) -> None:
     """Describe tensors taken at layers or inputs, and list those that have no gradient."""
-    remarks, sites = program.plan.remarks, program.plan.row.outputs.sites
-    shapes: dict[Key, tuple[int, ...]] = {
-        (place.kind, place.label): tuple(g.shape[1:]) for place, g in sites.items()
-    }
-    shapes |= {("activation", place.name): tuple(g.shape[1:]) for place, g in sites.items()}
+    remarks, shapes = program.plan.remarks, dict[Key, tuple[int, ...]]()
+    for place, shape in site_shapes(program).items():
+        shapes[place.kind, place.label] = shapes["activation", place.name] = tuple(shape)
     notes: dict[Key, str] = {
         (place.kind, place.label): note for place, note in remarks.notes.items()
     }

@@ -1,6 +1,6 @@
 """`intermediate`: each row's gradient at the output of a layer, and Grad-CAM maps."""
 
-from gradscope.analysis.at_sites import Arrays, AtSites
+from gradscope.analysis.at_sites import AtSites
 from gradscope.analysis.attribution.gradcam import channels_first, class_map, last_feature_map
 from gradscope.analysis.attribution.padding import Padding
 from gradscope.base.errors import GradscopeError, listing
@@ -10,8 +10,9 @@ from gradscope.data import Batch
 from gradscope.engine.request import Request, Results
 from gradscope.engine.trace.objectives import Loss
 from gradscope.models.patterns import choose_layers
-from gradscope.run.job import Step
-from gradscope.run.loop import run
+from gradscope.run.driver import run
+from gradscope.run.job import Arrays, BatchResult
+from gradscope.run.programs import missing_sites, site_shapes
 from gradscope.run.reducers import Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Stored, Writer
@@ -61,11 +62,11 @@ class GradCam(AtSites):
         self._sign = -1 if isinstance(self.engine.objective, Loss) else 1
         self._mapped = {
             place: channels_first(names, place.name)
-            for place, gradient in self.program.plan.row.outputs.sites.items()
-            if gradient.shape.rank > 2 and ".cell" not in place.name
+            for place, shape in site_shapes(self.program).items()
+            if shape.rank > 1 and ".cell" not in place.name
         }
         if not self._mapped:
-            reasons = list(self.program.plan.remarks.missing.values())
+            reasons = list(missing_sites(self.program).values())
             why = f"no gradient ({reasons[0]})" if reasons else "no positions to draw a map over"
             raise GradscopeError(
                 Message(
@@ -76,8 +77,8 @@ class GradCam(AtSites):
                 )
             )
 
-    def tensors(self, batch: Batch, step: Step, results: Results) -> Arrays:
-        found = super().tensors(batch, step, results)
+    def tensors(self, batch: Batch, out: BatchResult, results: Results) -> Arrays:
+        found = super().tensors(batch, out, results)
         stored = {key: values for key, values in found.items() if key[0] in self._stored}
         real = self._padding.real(batch)
         for place, first in self._mapped.items():

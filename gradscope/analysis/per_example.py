@@ -1,19 +1,15 @@
 """`per-example`: each row's gradient for each weight."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.base.messages import Message
-from gradscope.base.options import (
-    Patterns,
-)
+from gradscope.base.options import Patterns, Store
 from gradscope.data import Batch
 from gradscope.engine.request import Request, Results
-from gradscope.models.patterns import choose_weights
-from gradscope.run.job import Job, Step
+from gradscope.run.job import BatchResult, Job
 from gradscope.run.reducers import Joined, Size, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Key, Writer
@@ -28,29 +24,27 @@ class PerExample(Job):
         "last}, or fewer rows with {--slice=} or {--sample=}."
     )
 
-    def __init__(self, setup: Setup, weights: Patterns, store: Any, project: int | None) -> None:
+    def __init__(self, setup: Setup, weights: Patterns, store: Store, project: int | None) -> None:
         super().__init__(setup)
-        self.weights, self.left_out = choose_weights(
-            self.engine.names, weights, setup.options["include_frozen"]
-        )
+        self.weights = self.chosen_weights(weights)
         self.group = "norms" if store == "norms" else "per_example"
         self.program = setup.program(
             Request(self.weights, frozenset([store, "norms"]), project=project)
         )
 
-    def step(self, batch: Batch) -> Step:
-        step, results = self.run(batch)
+    def step(self, batch: Batch) -> BatchResult:
+        out, results = self.run(batch)
         total = np.zeros(len(batch))
         for name, norms in results.norms.items():
             squares = np.square(norms, dtype=np.float64)
-            step.totals[name,] = Size.of(squares, batch.index)
+            out.totals[name,] = Size.of(squares, batch.index)
             total += squares
-        step.rows["examples", "grad_norm"] = np.sqrt(total).astype(self.dtype)
+        out.rows["examples", "grad_norm"] = np.sqrt(total).astype(self.dtype)
         stride = math.ceil(len(self.setup.data) / _MOST_SORTED)
         kept = np.searchsorted(self.setup.data.index, batch.index) % stride == 0
-        step.totals["examples", "grad_norm"] = Joined(np.sqrt(total[kept & np.isfinite(total)]))
-        step.rows |= _paths(results, self.weights)
-        return step
+        out.totals["examples", "grad_norm"] = Joined(np.sqrt(total[kept & np.isfinite(total)]))
+        out.rows |= _paths(results, self.weights)
+        return out
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         engine, methods = self.engine, self.program.methods
@@ -65,11 +59,10 @@ class PerExample(Job):
                     **describe.weight_attributes(engine, name),
                     **describe.size_attributes(totals[name,]),
                 )
-        for name, gradient in engine.penalty(self.weights, engine.feed(self.setup.first())).items():
+        for name, gradient in engine.penalty(self.weights, self.setup.like()).items():
             describe.put_weight(writer, engine, ("penalty", name), gradient, note=None)
             writer.note("The weight penalty belongs to no example: its gradient is under penalty/.")
-        reasons = self.left_out | self.program.plan.remarks.no_gradient
-        describe.list_missing_weights(writer, engine, self.group, reasons)
+        describe.list_missing_weights(writer, engine, self.group, self.missing_weights)
         describe.note_method(writer, self.setup, self.program)
 
 

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.options import (
-    Model,
-    Options,
-    Patterns,
-)
+from gradscope.base.options import Model, Options, Patterns
+from gradscope.data import Batch
 from gradscope.engine.request import Request
 from gradscope.engine.trace.objectives import NoLoss
+from gradscope.engine.trace.whole import Whole
 from gradscope.models.failures import ModelFailed
 from gradscope.models.patterns import choose_weights
+from gradscope.run.loop import Loop, data_rows
+from gradscope.run.programs import no_gradient
+from gradscope.run.result_file import writer_for
 from gradscope.run.setup import Setup
 from gradscope.store import Stored, Writer
 
@@ -38,7 +39,7 @@ def _shapes(model: Model, data: object, weights: Patterns, parsed: Options) -> S
     except NoLoss:
         setup = Setup(model, data, {**parsed, "of": "output"}, made_up=True)
         notes.append("The model has no loss, so these are gradients of the sum of its outputs.")
-    with setup, setup.writer("shapes", {"weights": weights}) as writer:
+    with setup, writer_for(setup, "shapes", {"weights": weights}) as writer:
         entries = _entries(setup, weights, writer, real=data is not None)
         found = [entry["shape"] for entry in entries if entry["kind"] != "none"]
         per_row = len(setup.data) * setup.engine.network.dtype.size
@@ -59,26 +60,28 @@ def _shapes(model: Model, data: object, weights: Patterns, parsed: Options) -> S
 def _entries(setup: Setup, patterns: Patterns, writer: Writer, real: bool) -> list[dict[str, Any]]:
     engine = setup.engine
     chosen, reasons = choose_weights(engine.names, patterns, setup.options["include_frozen"])
-    program = engine.program(Request(chosen, frozenset(["sum"])), engine.feed(setup.first()))
+    program = engine.program(Request(chosen, frozenset(["sum"])), setup.like())
     if real and (found := setup.coupling(program)) and found.needs_batch:
         writer.warn(found.warning)
-    reasons |= program.plan.remarks.no_gradient
-    batch = setup.first(setup.options["batch_size"] or program.batch_size)
-    batch = batch.take(slice(1)) if batch.lengths else batch
-    try:
-        results = engine.as_one_batch(chosen, engine.feed(batch))
-    except ModelFailed:
-        program(engine.feed(batch))  # fails too, unless the model takes only one row at a time
-        batch = batch.take(slice(1))
-        results = engine.as_one_batch(chosen, engine.feed(batch))
-        writer.note("The model failed on several rows together, so the batch is one row.")
+    reasons |= no_gradient(program)
 
+    def together(batch: Batch) -> tuple[int, Whole]:
+        try:
+            return len(batch), engine.as_one_batch(chosen, engine.feed(batch))
+        except ModelFailed:
+            program(engine.feed(batch))  # fails too, unless the model takes only one row at a time
+            found = engine.as_one_batch(chosen, engine.feed(batch.take(slice(1))))
+            writer.note("The model failed on several rows together, so the batch is one row.")
+            return 1, found
+
+    size = 1 if setup.first().lengths else setup.options["batch_size"] or program.batch_size
+    rows, results = Loop().first(together, data_rows(setup.data, stop=size))
     entries = []
     for name, weight in engine.names.weights.items():
         entry: dict[str, Any] = {"name": name, "kind": "dense", "shape": list(weight.shape)}
         if name in results.indices:
             indices = np.asarray(results.indices[name])
-            entry |= _slices(weight.shape, indices, len(batch), real)
+            entry |= _slices(weight.shape, indices, rows, real)
         elif name in results.gradients:
             if name in program.plan.remarks.sparse:
                 entry["explanation"] = [

@@ -89,7 +89,7 @@ def carry_out(
     shared options first.
     """
     from gradscope.api.result import Result
-    from gradscope.run.loop import run
+    from gradscope.run.driver import run
 
     own = [one for one in parameters_of(function) if one.name not in Options.__annotations__]
     for parameter in own:

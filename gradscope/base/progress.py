@@ -7,13 +7,59 @@ from typing import Self
 
 from rich import progress as bars
 
+from gradscope.base import options
 from gradscope.base.errors import size_text
 from gradscope.base.text import Terminal, counted, safe_lines
 
 SECONDS_BETWEEN_LINES = 30.0
 
 
-class Progress:
+class Reporter:
+    """What a run tells of its progress. This one shows nothing."""
+
+    def note(self, text: str) -> None: ...
+
+    def stage(self, name: str) -> None:
+        """Work that is not counted in rows."""
+
+    def begin(self, title: str, rows: int) -> None:
+        """A pass other than the main one."""
+
+    def start(self, rows: int, nbytes: int | None, done: int = 0) -> None:
+        """The main pass."""
+
+    def advance(self, rows: int) -> None: ...
+
+
+SILENT = Reporter()
+
+
+class Listener(Reporter):
+    """A caller's own object, to which every pass is a start."""
+
+    def __init__(self, own: options.Progress) -> None:
+        self._own = own
+
+    def note(self, text: str) -> None:
+        self._own.note(text)
+
+    def begin(self, title: str, rows: int) -> None:
+        self.start(rows, None)
+
+    def start(self, rows: int, nbytes: int | None, done: int = 0) -> None:
+        self._own.start(rows, nbytes, done)
+
+    def advance(self, rows: int) -> None:
+        self._own.advance(rows)
+
+
+def reporter(given: options.Progress | bool | None) -> Reporter:
+    if given is None or isinstance(given, bool):
+        return SILENT
+    return given if isinstance(given, Reporter) else Listener(given)
+
+
+class Progress(Reporter):
     def __init__(self) -> None:
         self.said: set[str] = set()
         self._terminal = Terminal(stderr=True)
@@ -45,7 +91,7 @@ class Progress:
             self._say(text)
 
     def stage(self, name: str) -> None:
-        if not self._rows:
+        if self._done >= self._rows:
             self._bar.update(self._task, description=name, refresh=True)
 
     def start(self, rows: int, nbytes: int | None, done: int = 0) -> None:
@@ -55,7 +101,7 @@ class Progress:
         self._reset("Computing", rows, done)
 
     def begin(self, title: str, rows: int) -> None:
-        """A pass before the main one. Where there is no bar, each title is said once."""
+        """Where there is no bar, each title is said once."""
         if self._bar.disable:
             self.note(f"{title.partition(',')[0]}.")
         self._reset(title, rows, 0)
@@ -75,7 +121,7 @@ class Progress:
         self._terminal.print(safe_lines(text), style="dim", soft_wrap=True)
 
 
-class NotebookProgress:
+class NotebookProgress(Reporter):
     """A browser's own bar. rich's would need ipywidgets."""
 
     def __init__(self) -> None:
@@ -94,7 +140,8 @@ class NotebookProgress:
     def note(self, text: str) -> None:
         self._display.update(self._page(text), raw=True)
 
-    stage = note
+    def stage(self, name: str) -> None:
+        self.note(name)
 
     def start(self, rows: int, nbytes: int | None, done: int = 0) -> None:
         self.begin("Computing", rows)

@@ -27,22 +27,26 @@ def pixel_warning(spec: Input, values: np.ndarray) -> str | None:
         spec.name,
         low,
         high,
+        code="pixels",
     )
 
 
 def logits_warning(output: Output) -> str | None:
     """Warn when the loss's `from_logits` contradicts the output's last activation."""
     if output.from_logits and output.activation:
-        return (
-            f"the loss has from_logits=True, but output '{output.name}' ends in "
-            f"{output.activation}, so it holds probabilities. Use from_logits=False, "
-            "or remove the activation."
+        return Message(
+            "the loss has from_logits=True, but output '{}' ends in {}, so it holds "
+            "probabilities. Use from_logits=False, or remove the activation.",
+            output.name,
+            output.activation,
+            code="logits",
         )
     if output.from_logits is False and output.unbounded:
         return Message(
             "the loss has from_logits=False, but output '{}' does not end in softmax or "
             "sigmoid. If it holds logits, add {--from-logits}.",
             output.name,
+            code="logits",
         )
     return None
 

@@ -64,11 +64,10 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
         if only_step and settings.of == "loss":
             return _for_step(opened, example, settings)
         if has_step and isinstance(error, ModelFailed):
-            error.args = (
-                (f"{error}\n" + Message("For the loss in its own train_step, use {--of step}.")),
-            )
+            advice = Message("\nFor the loss in its own train_step, use {--of step}.")
+            error.args = (error.message + advice,)
         if isinstance(error, NoLoss):
-            error.args = (f"{error}\n{_advice(error.output, _labels(source, error))}",)
+            error.args = (error.message + "\n" + _advice(error.output, _labels(source, error)),)
         raise
 
 
@@ -79,10 +78,12 @@ def _for_class(
         known = (
             f"The classes are {listing(names)}"
             if names
-            else (Message("Name the classes with {--classes=}"))
+            else Message("Name the classes with {--classes=}")
         )
         raise GradscopeError(
-            f"there is no class '{name}'.\n{known}. Or use class:predicted, class:true or a number."
+            f"there is no class '{name}'.\n"
+            + known
+            + ". Or use class:predicted, class:true or a number."
         )
     of = Of(f"class:{names.index(name)}")
     engine = Engine(model, example, replace(settings, of=of, named=settings.of))
@@ -124,15 +125,11 @@ def _for_step(opened: Opened, example: Example, settings: Settings) -> Engine:
                 return engine
         lacking = isinstance(error.__cause__, AttributeError)
         if lacking and opened.files and losses.overrides(opened.model, "compile"):
-            error.args = (
-                (
-                    f"{error.seen}\n"
-                    + Message(
-                        "A file does not keep what the model's own compile() sets. Name a function "
-                        "that returns it compiled: {--code FILE.py:Name}"
-                    )
-                ),
+            advice = Message(
+                "\nA file does not keep what the model's own compile() sets. Name a function that "
+                "returns it compiled: {--code FILE.py:Name}"
             )
+            error.args = (error.seen + advice,)
         raise
 
 
@@ -161,17 +158,18 @@ def _advice(output: Output, labels: np.ndarray | None) -> str:
     whole = labels is not None and bool((labels == labels.round()).all())
     binary = labels is not None and bool(np.isin(labels, (0, 1)).all())
     per_class = labels is not None and labels.shape[1:] == output.shape and width != 1
-    logits = (Message(" {--from-logits}")) if output.unbounded else ""
+    logits = Message(" {--from-logits}") if output.unbounded else ""
     evidence = "Its last layer" + ("" if labels is None else " and the labels")
     if output.activation == "sigmoid" or (width == 1 and binary):
-        guess = f"binary_crossentropy{logits}"
+        guess = "binary_crossentropy"
     elif width != 1 and (output.activation or (binary if per_class else whole)):
-        guess = f"{'' if per_class else 'sparse_'}categorical_crossentropy{logits}"
+        guess = f"{'' if per_class else 'sparse_'}categorical_crossentropy"
     else:
-        guess = "mean_squared_error"
+        guess, logits = "mean_squared_error", ""
     return Message(
-        "{} would fit: {--loss {}}\n"
+        "{} would fit: {--loss {}}{}\n"
         "Or use {--of class:predicted} or {--of output}, which need no loss.",
         evidence,
         guess,
+        logits,
     )

@@ -4,15 +4,17 @@ import copy
 import math
 import os
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
 from gradscope.base.options import Options
+from gradscope.base.progress import Reporter
 from gradscope.run.connection import connected, import_ray
-from gradscope.run.job import Job, Steps
-from gradscope.run.options import progress_of
+from gradscope.run.identity import identity
+from gradscope.run.job import BatchResult, Job
+from gradscope.run.loop import Steps
 from gradscope.run.worker import Assignment, Worker
 from gradscope.store.target import Stopped
 
@@ -24,7 +26,7 @@ _OVERDUE_SECONDS = 10.0
 _SILENT_SECONDS = 120.0
 
 
-def check(model: Any, options: Options) -> None:
+def check(model: object, options: Options) -> None:
     """Refuse what cannot work, before any time is spent."""
     if not isinstance(model, str | os.PathLike):
         raise GradscopeError(
@@ -34,40 +36,43 @@ def check(model: Any, options: Options) -> None:
     import_ray(options["ray"])
 
 
-def cluster_steps(job: Job, arguments: dict[str, Any], start: int) -> Steps:
-    """The steps that `local_steps` would give from this position on."""
+def cluster_steps(job: Job, arguments: Mapping[str, object], start: int) -> Steps[BatchResult]:
+    """The steps from this position on. Each worker takes its batches through the job's loop."""
     setup, options = job.setup, job.setup.options
     starts = range(start, len(setup.data), job.batch_size)
     if not starts:
         return
-    identity = setup.identity(job.inputs(arguments))
+    same = identity(setup, arguments)
     portable = Options({**options, "progress": None, "batch_size": job.batch_size})
-    assignment = Assignment(type(job), *setup.given, arguments, portable, os.getcwd(), identity)
+    assignment = Assignment(type(job), *setup.given, arguments, portable, os.getcwd(), same)
     with connected(options["ray"], options["workers"]) as ray:
         count, cores, gpus = shares([n["Resources"] for n in ray.nodes() if n["Alive"]], options)
         count = min(count, len(starts))
-        _say(options, f"Starting Ray workers: {count}, with {cores} of the cores each.")
+        setup.progress.note(f"Starting Ray workers: {count}, with {cores} of the cores each.")
         actor = ray.remote(
             num_cpus=cores, num_gpus=gpus, max_restarts=_RETRIES, max_task_retries=_RETRIES
         )(Worker)
         shared = _share(ray, assignment)
         workers = [actor.remote(cores) for _ in range(count)]
         try:
-            for position, outcome in _in_order(ray, workers, shared, starts, options):
+            for outcome in _in_order(ray, workers, shared, starts, setup.progress):
                 if isinstance(outcome, GradscopeError):
                     raise outcome
-                stop, step, log = outcome
+                steps, log = outcome
                 setup.data.log.merge(log)
                 # The arrays are views of Ray's memory, which the result must outlive.
-                yield position, stop, copy.deepcopy(step)
+                for first, stop, out in copy.deepcopy(steps):
+                    yield first, stop, out
+                    setup.progress.advance(stop - first)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except ray.exceptions.RayError as error:
             raise Stopped(
-                f"Ray lost a worker, and could not replace it ({type(error).__name__}).\n"
-                + Message(
-                    "If memory ran out, use fewer {--workers=} or a smaller {--batch-size=}. "
-                    "GRADSCOPE_DEBUG=1 shows the workers' logs."
+                Message(
+                    "Ray lost a worker, and could not replace it ({}).\nIf memory ran out, use "
+                    "fewer {--workers=} or a smaller {--batch-size=}. GRADSCOPE_DEBUG=1 shows the "
+                    "workers' logs.",
+                    type(error).__name__,
                 )
             ) from error
         finally:
@@ -106,8 +111,8 @@ def _share(ray: Any, assignment: Assignment) -> Any:
 
 
 def _in_order(
-    ray: Any, workers: list[Any], shared: Any, starts: range, options: Options
-) -> Generator[tuple[int, Any], None, None]:
+    ray: Any, workers: list[Any], shared: Any, starts: range, progress: Reporter
+) -> Iterator[Any]:
     """Each batch's outcome, exactly once. The pool gives a batch to whichever worker is free."""
     pool = ray.util.ActorPool(workers * _SLOTS)
     ahead = _AHEAD * len(workers)
@@ -133,14 +138,9 @@ def _in_order(
                     for overdue in sorted(awaited):
                         send(overdue)
                 elif time.monotonic() - since > _SILENT_SECONDS:
-                    _say(options, "No worker has answered yet: `ray status` shows any that wait.")
+                    progress.note("No worker has answered yet: `ray status` shows any that wait.")
                 continue
             if start in awaited:
                 awaited.remove(start)
                 arrived[start] = outcome
-        yield position, arrived.pop(position)
-
-
-def _say(options: Options, text: str) -> None:
-    if progress := progress_of(options):
-        progress.note(text)
+        yield arrived.pop(position)

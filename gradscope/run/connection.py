@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from gradscope.base import machine
 from gradscope.base.errors import GradscopeError, missing_extra
-from gradscope.base.messages import Message
+from gradscope.base.messages import Message, Option
 from gradscope.models.runtime import without_stderr
 from gradscope.store.target import Stopped
 
@@ -33,7 +33,7 @@ def import_ray(address: str | None) -> Any:
         import ray
     except ImportError as error:
         raise missing_extra(
-            (Message("{--ray=}")) if address else (Message("{--workers=}")), "ray", "ray"
+            Message("{}", Option("ray" if address else "workers")), "ray", "ray"
         ) from error
     if address and ray.is_initialized():
         if address not in ("auto", ray.get_runtime_context().gcs_address):

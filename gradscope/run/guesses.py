@@ -1,6 +1,5 @@
 """One check of the data against the model, before the run, of the orders that were guessed."""
 
-import math
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -9,13 +8,14 @@ import tensorflow as tf
 
 from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.base.messages import Message
-from gradscope.data import Data, orders
+from gradscope.data import Batch, Data, orders
 from gradscope.data.arrays import Field
 from gradscope.data.orders import ClassEvidence
 from gradscope.engine import graphs
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
 from gradscope.models.dialect import is_a, is_float
+from gradscope.run.loop import Loop, Rows
 
 COLUMN_ROWS = 2048
 _MOST_COLUMNS = 4096  # each is compared with each
@@ -73,7 +73,7 @@ def check_columns(engine: Engine, data: Data) -> None:
             f"{field.label} fit the model's Normalization layer in another order than the file's. "
             f"{field.guessed[worst]!r} has {middle[worst]:.4g} ± {np.nanstd(values[:, worst]):.3g}"
             f", and in its place the layer expects {mean[worst]:.4g} ± {deviation[worst]:.3g}.\n"
-            f"State the order of training. {_stated(engine, data, number, fitting)}"
+            "State the order of training. " + _stated(engine, data, number, fitting)
         )
 
 
@@ -89,11 +89,11 @@ def _stated(engine: Engine, data: Data, number: int, fitting: Sequence[str]) -> 
         return Message(
             "The layer fits {}. List all the columns with {--x=}.", _moves(fitting, field.guessed)
         )
-    flags = (
-        (Message("{--x=} ")) + _quoted((f"{port.name}=" if len(inputs) > 1 else "") + ",".join(own))
-        for port, own in zip(inputs, keys, strict=True)
-    )
-    return f"This one fits the layer: {' '.join(flags)}"
+    stated = Message("This one fits the layer:")
+    for port, own in zip(inputs, keys, strict=True):
+        name = f"{port.name}=" if len(inputs) > 1 else ""
+        stated += Message(" {--x {}}", _quoted(name + ",".join(own)))
+    return stated
 
 
 def _moves(fitting: Sequence[str], own: Sequence[str]) -> str:
@@ -111,15 +111,14 @@ def check_classes(engine: Engine, data: Data) -> None:
             continue
         # --classes serves the first output that has names.
         is_first = field is next(f for f in data.labels if f and f.classes)
-        way = (
-            (Message("List them with {--classes=}")) if is_first else "Give these labels as numbers"
-        )
+        way = Message("List them with {--classes=}") if is_first else "Give these labels as numbers"
         sizes, count = [size for size in output.shape if size != 1], len(field.classes)
         if count < (output.classes or 2) and not (is_first and data.has_stated_classes):
             raise Doubt(
                 f"{field.label} names {count} of the model's {output.classes or 2} classes "
                 f"({listing(map(repr, field.classes))}), so their numbers are unknown.\n"
-                f"{way}, all of them and in the model's order."
+                + way
+                + ", all of them and in the model's order."
             )
         if field.ordered or sizes not in ([], [count]):
             continue
@@ -130,18 +129,16 @@ def check_classes(engine: Engine, data: Data) -> None:
             found = _other_order(engine, data, output.name, field, rows)
         if found is None:
             continue
-        names, way = (
-            [field.classes[n] for n in np.argsort(found.best)],
-            f"{way}, in the order of training.",
-        )
+        names = [field.classes[n] for n in np.argsort(found.best)]
+        way += ", in the order of training."
         if found.is_clear():
             inline = is_first and count <= _MOST_SPELLED and "," not in "".join(names)
             fitting = Message("{--classes {}}", _quoted(",".join(names)))
-            way += f" The model fits {fitting if inline else _moves(names, field.classes)}"
+            way += " The model fits " + (fitting if inline else _moves(names, field.classes))
         raise Doubt(
             f"the classes of {field.label} fit the model in another order than the sorted one. "
             f"Of {len(found.labels):,} rows, it gets {found.right().sum():,} right in sorted "
-            f"order, and {found.right(found.best).sum():,} in the other.\n{way}"
+            f"order, and {found.right(found.best).sum():,} in the other.\n" + way
         )
 
 
@@ -152,17 +149,23 @@ def _other_order(
     blocks = (values.reshape(len(values), -1) for _, values in field.array.blocks(rows))
     known = np.concatenate([b.argmax(1) if b.shape[1] > 1 else b[:, 0] for b in blocks]).astype(int)
     request, count = Request(outputs=True), len(field.classes or ())
-    size = engine.program(request, engine.feed(data.read(0, 1))).batch_size
+    program = engine.program(request, engine.feed(data.read(0, 1)))
+    if output not in program.plan.row.outputs.outputs:  # as for a train_step
+        return None
+
+    def step(batch: Batch) -> np.ndarray:
+        return np.asarray(program(engine.feed(batch)).outputs[output], float)
+
+    def outputs_of(chosen: np.ndarray) -> list[np.ndarray]:
+        return loop.each(step, Rows(len(chosen), lambda a, b: data.any_rows(chosen[a:b])))
+
+    loop = Loop(size := program.batch_size)
     shares, untrained = np.bincount(known, minlength=count) / len(known), _is_untrained(engine)
     turns, labels, outputs = _in_turn(known), np.zeros(0, int), []
     wanted = max(_FIRST_ROWS, 8 * count)
     most, shown = wanted if untrained else max(wanted, min(_MOST_ROWS, 16 * size)), None
     while len(new := np.sort(turns[len(labels) : min(wanted, most)])):
-        for part in np.array_split(new, math.ceil(len(new) / size)):
-            found = engine.run(request, engine.feed(data.any_rows(rows[part]))).outputs
-            if output not in found:  # a train_step has none
-                return None
-            outputs.append(np.asarray(found[output], float))
+        outputs += outputs_of(rows[new])
         labels, chances = np.append(labels, known[new]), _chances(np.concatenate(outputs))
         if not np.isfinite(chances).all():
             return None

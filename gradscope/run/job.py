@@ -1,39 +1,34 @@
 """What a command gives the loop: a step for each batch, and a finish."""
 
 import math
-import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from functools import cached_property, reduce
+from typing import ClassVar
 
 import numpy as np
 
 from gradscope.base.messages import Message
-from gradscope.base.options import Model, Options
+from gradscope.base.options import Model, Options, Patterns
 from gradscope.data import Batch
-from gradscope.engine.graphs import map_tensors
 from gradscope.engine.program import Program
 from gradscope.engine.request import Results
-from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
+from gradscope.models.patterns import choose_weights
+from gradscope.run.loop import Loop, Steps
+from gradscope.run.programs import as_arrays, no_gradient
 from gradscope.run.reducers import Totals, merged
 from gradscope.run.setup import Setup
 from gradscope.store import Key, Writer
 
-if TYPE_CHECKING:
-    from gradscope.run.passes import Passes
+Arrays = dict[Key, np.ndarray]
 
 
 @dataclass
-class Step:
-    rows: dict[Key, np.ndarray] = field(default_factory=dict)  # one row an example
+class BatchResult:
+    rows: Arrays = field(default_factory=dict)  # one row an example
     totals: Totals = field(default_factory=dict)
-
-
-# The position of a step's first row, that after its last, and the step; in row order.
-Steps = Generator[tuple[int, int, Step], None, None]
 
 
 class Job:
@@ -45,18 +40,14 @@ class Job:
     command: ClassVar[str]
     cheaper: ClassVar[str] = Message("Choose fewer rows with {--slice=} or {--sample=}.")
     about_training: ClassVar[bool] = False  # so DATA's training split is meant
+    ignores: ClassVar[tuple[str, ...]] = ("vocabulary",)  # shared options that it has no use for
     program: Program  # the main one, which sets the batch size
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.engine = setup, setup.engine
         self.dtype = np.dtype(self.engine.network.dtype.name)
-        self.most_rows = sys.maxsize  # that have been found to fit in memory
+        self._left_out: dict[str, str] = {}
         self.fingerprints: dict[str, str] = {}  # of what else a resumed run must find unchanged
-
-    @classmethod
-    def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
-        """Files that the arguments name, which the result must not overwrite."""
-        return []
 
     @classmethod
     def set_up(
@@ -68,7 +59,7 @@ class Job:
         """Take any earlier passes. Workers' jobs get what this returns as `prepared`."""
         return None
 
-    def step(self, batch: Batch) -> Step:
+    def step(self, batch: Batch) -> BatchResult:
         raise NotImplementedError
 
     def finish(self, writer: Writer, totals: Totals) -> None:
@@ -79,7 +70,7 @@ class Job:
         return self.setup.options["batch_size"] or self.program.batch_size
 
     @cached_property
-    def first_step(self) -> Step:
+    def first_step(self) -> BatchResult:
         return self.step(self.setup.first())
 
     def nbytes(self) -> int:
@@ -89,26 +80,26 @@ class Job:
     def feed(self, batch: Batch) -> Feed:
         return self.engine.feed(batch)
 
-    def run(self, batch: Batch) -> tuple[Step, Results]:
+    def run(self, batch: Batch) -> tuple[BatchResult, Results]:
         """A step with the rows that every result has, and the main program's results as arrays."""
         results = as_arrays(self.program(self.feed(batch)))
-        return Step(
+        return BatchResult(
             {("examples", "index"): batch.index, ("examples", "loss"): results.loss}
         ), results
 
-    def step_within_memory(self, batch: Batch) -> Step:
-        """Where memory runs out, this batch and later ones are computed in halves."""
-        if len(batch) <= self.most_rows:
-            try:
-                return self.step(batch)
-            except (OutOfMemory, MemoryError) as error:
-                if len(batch) == 1:
-                    raise OutOfMemory() from error
-                self.most_rows = (len(batch) + 1) // 2
-        half = (len(batch) + 1) // 2
-        first, second = (self.step_within_memory(batch.take(s)) for s in np.s_[:half, half:])
-        rows = {key: np.concatenate([part, second.rows[key]]) for key, part in first.rows.items()}
-        return Step(rows, merged(first.totals, second.totals))
+    @cached_property
+    def loop(self) -> Loop:
+        return Loop(self.batch_size, self.setup.progress)
+
+    def chosen_weights(self, patterns: Patterns) -> tuple[str, ...]:
+        frozen = self.setup.options["include_frozen"]
+        chosen, self._left_out = choose_weights(self.engine.names, patterns, frozen)
+        return chosen
+
+    @property
+    def missing_weights(self) -> dict[str, str]:
+        """Those that are frozen or have no gradient, each with its reason."""
+        return self._left_out | no_gradient(self.program)
 
     def weight_bytes(self) -> int:
         weights = self.engine.names.weights
@@ -116,5 +107,26 @@ class Job:
         return count * self.dtype.itemsize
 
 
-def as_arrays(results: Results) -> Results:
-    return map_tensors(np.asarray, results)  # .numpy() would copy
+@dataclass
+class Passes:
+    """What a job must know of all the rows before it can take the first."""
+
+    setup: Setup
+    writer: Writer
+    witness: Arrays
+    steps_of: Callable[[Job, Mapping[str, object]], Steps[BatchResult]]  # here, or on workers
+    _count: int = 0
+
+    def kept(self, compute: Callable[[], Arrays]) -> Arrays:
+        """Computed once, however often the run is resumed."""
+        self._count += 1
+        if (found := self.writer.kept(self._count)) is None:
+            found = compute()
+            self.writer.keep(self._count, found, self.witness)
+        return found
+
+    def totals(self, title: str, kind: type[Job], **arguments: object) -> Totals:
+        job = kind(self.setup, **arguments)
+        self.setup.progress.begin(title, len(self.setup.data))
+        with closing(self.steps_of(job, arguments)) as steps:
+            return reduce(merged, (out.totals for _, _, out in steps))

@@ -1,103 +1,105 @@
-"""The loop over batches. Reading, computing and writing each have a thread."""
+"""The one loop over rows. It cuts batches, reads ahead, shows progress and keeps within memory."""
 
-import time
+import sys
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
-from typing import Any
-
-import numpy as np
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Generic, TypeVar
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.options import Options
-from gradscope.run import cluster
-from gradscope.run.job import Job, Step, Steps
-from gradscope.run.passes import Passes, steps_of
-from gradscope.run.reducers import Totals, from_state, merged, to_state
-from gradscope.run.setup import Setup
-from gradscope.run.witness import WITNESS, check_witness, witness
-from gradscope.store import Key, Stored, Writer
+from gradscope.base.messages import Message
+from gradscope.base.progress import SILENT, Reporter
+from gradscope.data import Batch, Data
+from gradscope.engine.graphs import rows_of
+from gradscope.models.failures import OutOfMemory
+from gradscope.models.forward import Feed
 
-_CHECKPOINT_SECONDS = 1.0
-_WARNED = "warned"  # in a checkpoint: the topics of the warnings so far, which are given once
-
-
-def run(
-    kind: type[Job], model: Any, data: object, arguments: dict[str, Any], options: Options
-) -> Stored:
-    """Carry out a command: `kind(setup, **arguments)` over every batch."""
-    if options["resume"] and options["output"] is None:
-        raise GradscopeError("resume needs a file to carry on with. Give output= as well.")
-    if options["workers"] or options["ray"]:
-        cluster.check(model, options)
-    with (
-        kind.set_up(model, data, options, arguments) as setup,
-        setup.writer(
-            kind.command, arguments, resumable=True, protect=kind.inputs(arguments)
-        ) as writer,
-    ):
-        job = kind(setup, **arguments)
-        seen = witness(job) if options["output"] else {}
-        if writer.state:
-            check_witness({key: v for key, v in writer.state.items() if key[0] == WITNESS}, seen)
-        if prepared := job.prepare(Passes(setup, writer, seen)):
-            arguments = arguments | {"prepared": prepared}
-        nbytes = job.nbytes()
-        writer.check_space(nbytes, job.cheaper)
-        recorder = _Recorder(writer, setup, seen)
-        if setup.progress:
-            setup.progress.start(len(setup.data), nbytes, writer.done)
-        totals = recorder.take(steps_of(job, arguments, writer.done))
-        setup.add_remarks(writer)
-        job.finish(writer, totals)
-        return writer.commit()
+In, Out = TypeVar("In"), TypeVar("Out")
+# The position of a batch's first row, that after its last, and what its step gave; in row order.
+Steps = Generator[tuple[int, int, Out], None, None]
 
 
-class _Recorder:
-    """Writes each step while the next is computed, and saves checkpoints."""
+@dataclass(frozen=True)
+class Rows(Generic[In]):
+    """The positions from `start` to `stop`, and how to get a batch of them."""
 
-    def __init__(self, writer: Writer, setup: Setup, seen: dict[Key, np.ndarray]) -> None:
-        self._writer, self._setup, self._seen = writer, setup, seen
-        self._due = 0.0
-        state = {key: value for key, value in writer.state.items() if key[0] != WITNESS}
-        for key in [key for key in state if key[0] == _WARNED]:
-            setup.data.log.warn(str(state.pop(key)), topic=key[1])
-        # One value, so that no interrupt can find the count and the totals out of step.
-        self._reached = writer.done, from_state(state)
+    stop: int
+    read: Callable[[int, int], In]
+    start: int = 0
+    ahead: bool = False  # whether reading takes long enough to repay a thread
 
-    def take(self, steps: Steps) -> Totals:
-        try:
-            with closing(steps), ThreadPoolExecutor(1, "gradscope-write") as pool:
-                writing: Future[None] | None = None
-                for start, stop, step in steps:
-                    if writing:
-                        writing.result()
-                    writing = pool.submit(self._record, start, stop, step)
-                if writing:
-                    writing.result()
-        except BaseException:
-            if self._reached[0]:
-                with suppress(GradscopeError):
-                    self._checkpoint()
-            raise
-        return self._reached[1]
 
-    def _record(self, start: int, stop: int, step: Step) -> None:
-        names = self._setup.data.names(self._setup.data.index[start:stop])
-        named = {} if names is None else {("examples", "name"): names}
-        self._writer.write_rows(start, step.rows | named)
-        self._reached = stop, merged(self._reached[1], step.totals)
-        if self._setup.progress:
-            self._setup.progress.advance(stop - start)
-        if time.monotonic() >= self._due and stop < len(self._setup.data):
-            self._checkpoint()
+def data_rows(data: Data, start: int = 0, stop: int = sys.maxsize) -> Rows[Batch]:
+    return Rows(min(stop, len(data)), data.read, start, ahead=True)
 
-    def _checkpoint(self) -> None:
-        began = time.monotonic()
-        self._setup.add_remarks(self._writer)  # a resumed run will not read these rows again
-        done, totals = self._reached
-        topics = dict(self._setup.data.log.topics)
-        state = to_state(totals) | self._seen
-        state.update(((_WARNED, topic), np.array(text)) for topic, text in topics.items())
-        self._writer.checkpoint(done, state)
-        # A large model's state is slow to save: spend at most a twentieth of the time on it.
-        self._due = began + max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - began))
+
+def feed_rows(feed: Feed) -> Rows[Feed]:
+    count = len(feed)
+    return Rows(count, lambda a, b: feed if b - a == count else rows_of(feed, a, b))
+
+
+class Loop:
+    """Where memory runs out, `size` is halved for good and the step is taken again.
+
+    So a step must return what it finds, and change nothing.
+    """
+
+    def __init__(self, size: int = sys.maxsize, progress: Reporter = SILENT) -> None:
+        self.size, self._progress = size, progress
+
+    def steps(self, step: Callable[[In], Out], rows: Rows[In], title: str = "") -> Steps[Out]:
+        """With a title, this is shown as a pass of its own."""
+        start, size = rows.start, self.size
+        coming: Future[In] | None = None
+        if title:
+            self._progress.begin(title, rows.stop - start)
+        with ThreadPoolExecutor(1, "gradscope-read") as reader:
+            while start < rows.stop:
+                stop = min(start + size, rows.stop)
+                batch, coming = coming.result() if coming else rows.read(start, stop), None
+                if rows.ahead and stop < rows.stop:
+                    coming = reader.submit(rows.read, stop, min(stop + size, rows.stop))
+                try:
+                    found = step(batch)
+                except (OutOfMemory, MemoryError) as error:
+                    if stop - start == 1:
+                        raise OutOfMemory() from error
+                    size = self.size = (stop - start + 1) // 2
+                    if coming:  # it is too large now, but two reads must not overlap
+                        coming.exception()
+                    coming = None
+                    continue
+                yield start, stop, found
+                self._progress.advance(stop - start)
+                start = stop
+
+    def fold(
+        self,
+        step: Callable[[In], Out],
+        rows: Rows[In],
+        merge: Callable[[Out, Out], Out],
+        title: str = "",
+    ) -> Out:
+        with closing(self.steps(step, rows, title)) as steps:
+            return reduce(merge, (found for _, _, found in steps))
+
+    def each(self, step: Callable[[In], Out], rows: Rows[In], title: str = "") -> list[Out]:
+        return [found for _, _, found in self.steps(step, rows, title)]
+
+    def first(self, step: Callable[[In], Out], rows: Rows[In]) -> Out:
+        """For a trial, which makes do with as many of the rows as fit."""
+        with closing(self.steps(step, rows)) as steps:
+            return next(steps)[2]
+
+
+@contextmanager
+def one_batch(what: str, rows: int, by_choice: bool = True) -> Iterator[None]:
+    """Around what cannot be halved. `by_choice`: the batch is all the rows that the user chose."""
+    try:
+        yield
+    except OutOfMemory as error:
+        seen = Message("out of memory: {} takes {:,} rows as one batch.", what, rows)
+        advice = Message("\nChoose fewer with {--slice=} or {--sample=}.") if by_choice else ""
+        raise GradscopeError(seen + advice) from error

@@ -1,9 +1,10 @@
 """Curvature over some rows as a SciPy `LinearOperator`, on the weights flattened and joined."""
 
+import itertools
 import math
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from operator import iadd
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,7 @@ from scipy.sparse.linalg import LinearOperator
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
 from gradscope.base.options import Matrix
+from gradscope.base.progress import SILENT, Reporter
 from gradscope.engine import graphs
 from gradscope.engine.curvature.products import hessian_product, width
 from gradscope.engine.curvature.second_order import twice_differentiable
@@ -20,6 +22,7 @@ from gradscope.engine.request import Request
 from gradscope.engine.trace.backward import backward
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, forward
+from gradscope.run.loop import Loop, Rows
 
 _ASYMMETRY = 1e-3  # that a Hessian may have beyond its rounding, as a share of its size
 
@@ -86,13 +89,14 @@ class OnWeights(LinearOperator):
         }
         found = " or ".join(cause for kind, cause in causes.items() if kind in kinds)
         whose, advice = {
-            "hessian": ("model", (Message("Use {--matrix ggn}, or choose other {--weights=}."))),
-            "ggn": ("loss", (Message("Give another with {--loss=}."))),
+            "hessian": ("model", Message("Use {--matrix ggn}, or choose other {--weights=}.")),
+            "ggn": ("loss", Message("Give another with {--loss=}.")),
         }[matrix]
         raise GradscopeError(
             f"the {whose}'s gradient has a derivative that is not symmetric, so it has no Hessian."
             + (f" The {whose} has {found}, which can do that." if found else "")
-            + f"\n{advice}"
+            + "\n"
+            + advice
         )
 
 
@@ -113,7 +117,7 @@ class Penalty(OnWeights):
 
 
 class Operator(OnWeights):
-    """The mean over the rows of `feeds()`, which is called for each product.
+    """The mean over the rows. Each product is a pass over them.
 
     The Hessian includes the penalty's, and G does not.
     """
@@ -123,31 +127,31 @@ class Operator(OnWeights):
         engine: Engine,
         weights: tuple[str, ...],
         matrix: Matrix,
-        feeds: Callable[[int], Iterable[Feed]],
-        like: Feed,
-        warn: bool = True,
+        rows: Rows[Feed],
+        size: int | None = None,
+        progress: Reporter = SILENT,
+        title: str = "",
     ) -> None:
         super().__init__(engine, weights)
-        self._feeds = feeds
-        if warn and matrix == "ggn" and (text := stand_in(engine, like)):
-            warnings.warn(text, stacklevel=3)
+        like = rows.read(0, 1)
         self.program = engine.program(Request(weights, frozenset(["sum"]), matrix), like)
+        self._rows, self._loop = rows, Loop(size or self.program.batch_size, progress)
+        self._titles = (f"{title}, pass {number:,}" for number in itertools.count(1))
         self._penalty = Penalty(engine, weights, like) if matrix == "hessian" else None
         if matrix == "hessian" or any(
             loss and loss.kind == "other" for loss in engine.objective.losses
         ):
-            first = next(iter(feeds(self.program.batch_size)))
-            self._check_symmetric(lambda: self._mean([first]), self.program.plan.row.graph, matrix)
+            first, quiet = replace(rows, stop=min(rows.stop, self._loop.size)), Loop()
+            self._check_symmetric(
+                lambda: self._mean(quiet, first), self.program.plan.row.graph, matrix
+            )
 
     def _product(self) -> np.ndarray:
-        return self._mean(self._feeds(self.program.batch_size))
+        return self._mean(self._loop, self._rows, next(self._titles))
 
-    def _mean(self, feeds: Iterable[Feed]) -> np.ndarray:
-        rows, total = 0, np.zeros(self.shape[0])
-        for feed in feeds:
-            total += self._joined(self._engine.run(self.program.request, feed).sums)
-            rows += len(feed)
-        return total / rows + (self._penalty._product() if self._penalty else 0)
+    def _mean(self, loop: Loop, rows: Rows[Feed], title: str = "") -> np.ndarray:
+        total = loop.fold(lambda feed: self._joined(self.program(feed).sums), rows, iadd, title)
+        return total / rows.stop + (self._penalty._product() if self._penalty else 0)
 
 
 class BatchHessian(OnWeights):

@@ -2,19 +2,25 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
-from gradscope.base.options import DEFAULTS, Of, Options, Progress
+from gradscope.base.messages import Message, Option
+from gradscope.base.options import DEFAULTS, Of, Options
 from gradscope.data import DataOptions
 from gradscope.models.network import Settings
 
 # These say how a run is carried out, and change no number in its result.
 _MEANS = {"batch_size", "output", "force", "resume", "workers", "ray", "progress", "trust"}
-_NO_WORDS = ("aggregate", "per-example", "shapes", "track", "history", "curvature", "compare")
+IN_ONE_GO = ("resume", "workers", "ray")
+# Why a command may have no use for an option.
+_IGNORED = {
+    **dict.fromkeys(IN_ONE_GO, "this runs in one process and one go"),
+    "vocabulary": "no words are shown",
+    "include_frozen": "no weight is differentiated",
+}
 
 
 def data_options(options: Options) -> DataOptions:
@@ -29,27 +35,19 @@ def settings(options: Options) -> Settings:
     return Settings(**given | {"of": Of(options["of"])})  # type: ignore[arg-type]
 
 
-def progress_of(options: Options) -> Progress | None:
-    return None if isinstance(progress := options["progress"], bool) else progress
-
-
 def meaning(options: Options) -> dict[str, object]:
     """The options that decide the numbers."""
     return {name: value for name, value in options.items() if name not in _MEANS}
 
 
-def unused(options: Options, command: str, live_model: bool, has_data: bool) -> list[str]:
+def unused(
+    options: Options, ignores: Collection[str], live_model: bool, has_data: bool
+) -> list[str]:
     """A warning for each option that was given, and that this run cannot use."""
     of = Of(options["of"])
+    chosen = Message("{--of {}}", of)
     has_lists = options["classes"] is not None or options["vocabulary"] is not None
     cases = [
-        (
-            command in ("shapes", "track", "history", "curvature"),
-            "resume workers ray",
-            "this runs in one process and one go",
-        ),
-        (command in _NO_WORDS, "vocabulary", "no words are shown"),
-        (command in ("intermediate", "input"), "include_frozen", "no weight is differentiated"),
         (live_model, "code trust", "the model is a live one"),
         (
             not has_data,
@@ -58,20 +56,13 @@ def unused(options: Options, command: str, live_model: bool, has_data: bool) -> 
         ),
         (not (has_data or has_lists), "encoding", "no text is read"),
         (options["output"] is None, "force", "no file is written"),
-        (
-            not of.is_loss,
-            "sample_weight class_weight",
-            (Message("{--of {}} has no sample weights", of)),
-        ),
-        (
-            of.kind in ("output", "layer"),
-            "loss from_logits",
-            (Message("{--of {}} has no loss", of)),
-        ),
+        (not of.is_loss, "sample_weight class_weight", chosen + " has no sample weights"),
+        (of.kind in ("output", "layer"), "loss from_logits", chosen + " has no loss"),
     ]
-    reasons = {name: why for applies, names, why in cases if applies for name in names.split()}
+    reasons = {name: _IGNORED[name] for name in ignores}
+    reasons |= {name: why for applies, names, why in cases if applies for name in names.split()}
     return [
-        (Message("{--{}=} has no effect, because {}.", name.replace("_", "-"), reasons[name]))
+        Message("{} has no effect, because {}.", Option(name), reasons[name])
         for name, value in options.items()
         if name in reasons and value is not DEFAULTS[name]
     ]

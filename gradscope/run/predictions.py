@@ -7,10 +7,12 @@ import numpy as np
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
+from gradscope.base.progress import Reporter
 from gradscope.data import Batch, Data
 from gradscope.engine.engine import Engine
-from gradscope.engine.graphs import map_tensors
 from gradscope.engine.request import Request
+from gradscope.run.loop import Loop, Rows
+from gradscope.run.programs import as_arrays
 
 Class: TypeAlias = int | str
 Value: TypeAlias = Class | float | list[Class] | None
@@ -38,7 +40,7 @@ class Predictions:
         named = {} if names is None else {"name": names[0]}
         return {"row": int(rows[0]), **named, "label": label}
 
-    def wrong(self, data: Data, batch_size: int | None) -> np.ndarray:
+    def wrong(self, data: Data, batch_size: int | None, progress: Reporter) -> np.ndarray:
         """The numbers of the rows that the model misclassifies."""
         if not (self._output.classes and self._brief and data.truth):
             lacking = (
@@ -53,11 +55,17 @@ class Predictions:
             batch_size
             or self._engine.program(self.request, self._engine.feed(data.read(0, 1))).batch_size
         )
-        found = []
-        for start in range(0, len(data), size):
-            batch = data.read(start, start + size)
-            pairs = zip(self.labels(data, batch.index), self._run(batch)[1], strict=True)
-            found.append(batch.index[[label is not None and label != got for label, got in pairs]])
+
+        def read(start: int, stop: int) -> tuple[Batch, list[Value]]:
+            return data.read(start, stop), self.labels(data, data.index[start:stop])
+
+        def step(given: tuple[Batch, list[Value]]) -> np.ndarray:
+            batch, labels = given
+            pairs = zip(labels, self._run(batch)[1], strict=True)
+            return batch.index[[label is not None and label != got for label, got in pairs]]
+
+        labelled = Rows(len(data), read, ahead=True)
+        found = Loop(size, progress).each(step, labelled, "Finding the misclassified rows")
         if not len(rows := np.concatenate(found)):
             raise GradscopeError(
                 Message(
@@ -67,7 +75,7 @@ class Predictions:
         return rows
 
     def _run(self, batch: Batch) -> tuple[np.ndarray, list[Value]]:
-        results = map_tensors(np.asarray, self._engine.run(self.request, self._engine.feed(batch)))
+        results = as_arrays(self._engine.run(self.request, self._engine.feed(batch)))
         outputs = results.outputs.get(self._output.name, np.full(len(batch), np.nan))
         return results.loss, [self._prediction(row.ravel()) for row in outputs]
 

@@ -39,7 +39,7 @@ class Joined(Reducer):
 
 
 @dataclass(frozen=True)
-class Moments(Reducer):
+class Spread(Reducer):
     """Merged by the pairwise update of Chan, Golub and LeVeque, which does not cancel."""
 
     count: np.ndarray
@@ -55,15 +55,15 @@ class Moments(Reducer):
 
 
 @dataclass(frozen=True)
-class TableMoments(Reducer):
-    """Moments for some rows of a table, each over the examples that touch it."""
+class TableSpread(Reducer):
+    """Spread for some rows of a table, each over the examples that touch it."""
 
     ids: np.ndarray
     count: np.ndarray
     total: np.ndarray
     deviations: np.ndarray
     # Batches wait until they hold as many ids as we do, so that each costs only its own size.
-    waiting: tuple["TableMoments", ...] = ()
+    waiting: tuple["TableSpread", ...] = ()
 
     def merge(self, other: Self) -> Self:
         joined = replace(self, waiting=(*self.waiting, other.settled()))
@@ -73,25 +73,25 @@ class TableMoments(Reducer):
     def settled(self) -> Self:
         if not self.waiting:
             return self
-        batches: list[TableMoments] = [self, *self.waiting]
+        batches: list[TableSpread] = [self, *self.waiting]
         ids = np.unique(np.concatenate([batch.ids for batch in batches]))
         arrays = [np.zeros((len(ids), a.shape[1])) for a in self._arrays()]
         for batch in batches:
             at = np.searchsorted(ids, batch.ids)
-            found = Moments(*(array[at] for array in arrays)).merge(Moments(*batch._arrays()))
+            found = Spread(*(array[at] for array in arrays)).merge(Spread(*batch._arrays()))
             for array, values in zip(arrays, vars(found).values(), strict=True):
                 array[at] = values
         return type(self)(ids, arrays[0], arrays[1], arrays[2])
 
-    def over(self, examples: int, shape: tuple[int, ...]) -> Moments:
+    def over(self, examples: int, shape: tuple[int, ...]) -> Spread:
         """For the whole table, counting zeros for the examples that do not touch a row."""
         table = self.settled()
         zeros = np.zeros_like(table.total)
-        found = Moments(*table._arrays()).merge(Moments(examples - table.count, zeros, zeros))
+        found = Spread(*table._arrays()).merge(Spread(examples - table.count, zeros, zeros))
         total, deviations = np.zeros(shape), np.zeros(shape)
         total.reshape(-1, zeros.shape[1])[table.ids] = found.total
         deviations.reshape(-1, zeros.shape[1])[table.ids] = found.deviations
-        return Moments(np.asarray(float(examples)), total, deviations)
+        return Spread(np.asarray(float(examples)), total, deviations)
 
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self.count, self.total, self.deviations
@@ -119,6 +119,31 @@ class Size(Reducer):
             self.bad_rows + other.bad_rows,
             np.sort(np.concatenate([self.first_bad, other.first_bad]))[:5],
         )
+
+
+@dataclass(frozen=True)
+class Top(Reducer):
+    """For each of several lists, the `count` highest scores, best first. Ties go by row."""
+
+    count: np.ndarray
+    scores: np.ndarray  # (lists, at most count)
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, count: int | np.ndarray, scores: np.ndarray, rows: np.ndarray) -> Self:
+        scores = np.where(np.isfinite(scores), scores, -np.inf)
+        rows = np.broadcast_to(rows, scores.shape)
+        best = np.lexsort((rows, -scores))[:, : int(count)]
+        return cls(np.asarray(count), *(np.take_along_axis(a, best, 1) for a in (scores, rows)))
+
+    def merge(self, other: Self) -> Self:
+        scores, rows = np.hstack([self.scores, other.scores]), np.hstack([self.rows, other.rows])
+        return self.of(self.count, scores, rows)
+
+    def above(self, floor: float, number: int = 0) -> list[tuple[int, float]]:
+        """The rows and scores of one list."""
+        pairs = zip(self.rows[number].tolist(), self.scores[number].tolist(), strict=True)
+        return [(row, score) for row, score in pairs if score > floor]
 
 
 def merged(totals: Totals, more: Totals) -> Totals:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import wraps
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, get_args
@@ -20,7 +20,7 @@ from gradscope.data.arrays import as_text, is_text
 from gradscope.data.live import to_group
 from gradscope.data.matching import members
 from gradscope.engine.engine import Engine, clipping
-from gradscope.engine.graphs import outermost, rows_of, tensors_in, with_tensors
+from gradscope.engine.graphs import outermost
 from gradscope.engine.program import Program
 from gradscope.engine.request import Form, Request, Results
 from gradscope.models.changes import Fingerprint
@@ -32,6 +32,8 @@ from gradscope.models.patterns import choose_layers, choose_weights
 from gradscope.run import caveats
 from gradscope.run.binding import engine_for, preprocessor_of
 from gradscope.run.coupling import refuse_rows
+from gradscope.run.loop import feed_rows
+from gradscope.run.programs import in_parts, missing_sites, no_gradient, sized, varying_sites
 from gradscope.run.symbolic import as_symbolic, check_precision, stand_ins, symbolic_feed
 
 if TYPE_CHECKING:
@@ -122,7 +124,7 @@ class Scope:
         if reduction == "batch":
             found = engine.as_one_batch(weights, feed).gradients
             if len(found) < len(weights):
-                self.missing |= engine.program(Request(weights), feed).plan.remarks.no_gradient
+                self.missing |= no_gradient(engine.program(Request(weights), feed))
         else:
             results = self._for_weights(engine, clipping(feed, clip), "sum")
             found, self._shortened = results.sums, results.clip
@@ -172,18 +174,16 @@ class Scope:
 
         It acts on the chosen weights, flattened and joined in model order.
         """
-        from gradscope.run.operators import Operator  # SciPy takes a while to import
+        from gradscope.run.operators import Operator, stand_in  # SciPy takes a while to import
 
         with self._following():
             check_choice("matrix", matrix, get_args(Matrix))
             engine, feed = self._prepare(x, y, sample_weight)
             first = engine.program(Request(self._chosen(engine), frozenset(["sum"])), feed)
             refuse_rows(engine, first.plan, feed)
-
-            def feeds(size: int) -> Iterator[Feed]:
-                return (rows_of(feed, start, start + size) for start in range(0, len(feed), size))
-
-            return Operator(engine, self._chosen(engine), matrix, feeds, feed)
+            if matrix == "ggn" and (text := stand_in(engine, feed)):
+                warnings.warn(text, stacklevel=2)
+            return Operator(engine, self._chosen(engine), matrix, feed_rows(feed))
 
     @contextmanager
     def _following(self) -> Iterator[None]:
@@ -240,24 +240,22 @@ class Scope:
     def _for_weights(self, engine: Engine, feed: Feed, form: Form) -> Results:
         program = self._program(engine, Request(self._chosen(engine), frozenset([form])), feed)
         # Small results are made in parts, so that a large batch needs no more memory.
-        results = _in_parts(program, feed, None if form == "full" else program.batch_size)
-        self.missing |= program.plan.remarks.no_gradient
+        results = in_parts(program, feed, None if form == "full" else program.batch_size)
+        self.missing |= no_gradient(program)
         self.methods = program.methods
         self.slow = program.slow
         return results
 
     def _at_sites(self, engine: Engine, feed: Feed, request: Request) -> Tensors:
-        if not tf.executing_eagerly() and (
-            varying := engine.program(request, feed).plan.row.outputs.shapes
-        ):
+        if not tf.executing_eagerly() and (varying := varying_sites(engine.program(request, feed))):
             raise GradscopeError(
                 "inside a tf.function, a Scope needs every size but the number of rows to be "
-                f"known, and the shape at '{next(iter(varying)).name}' depends on a row's values."
+                f"known, and the shape at '{varying[0].name}' depends on a row's values."
                 "\nCall the Scope outside the function."
             )
-        program = self._program(engine, engine.sized(request, [feed]), feed)
-        found = {place.label: g for place, g in _in_parts(program, feed, None).sites.items()}
-        self.missing = {place.label: why for place, why in program.plan.remarks.missing.items()}
+        program = self._program(engine, sized(engine, request, feed), feed)
+        found = {place.label: g for place, g in in_parts(program, feed).sites.items()}
+        self.missing = {place.label: why for place, why in missing_sites(program).items()}
         self.methods = dict.fromkeys(found, "loop" if program.why_loop else "batch")
         self.slow = dict.fromkeys(found, program.why_loop) if program.why_loop else {}
         return found
@@ -268,27 +266,6 @@ class Scope:
             refuse_rows(engine, program.plan, feed)
             self._used.add(program)
         elif tf.executing_eagerly() and len(feed) >= _LEAST_COMPILED_ROWS:
-            program.compile(feed, None if "full" in request.forms else program.batch_size)
+            with suppress(OutOfMemory):  # the plain graph can be run in parts
+                program.compile(feed, None if "full" in request.forms else program.batch_size)
         return program
-
-
-def _in_parts(program: Program, feed: Feed, size: int | None) -> Results:
-    """At most `size` rows at a time, and fewer where memory runs out."""
-    if not tf.executing_eagerly():
-        return program(feed)
-    rows = len(feed)
-    if size is None or rows <= size:
-        try:
-            return program(feed)
-        except OutOfMemory:
-            if rows == 1:
-                raise
-            size = (rows + 1) // 2
-    parts: list[Results] = []
-    sums: Tensors = {}
-    for start in range(0, rows, size):
-        part = _in_parts(program, rows_of(feed, start, start + size), None)
-        sums = {name: total + sums[name] if sums else total for name, total in part.sums.items()}
-        parts.append(replace(part, sums={}))
-    columns = zip(*map(tensors_in, parts), strict=True)
-    return replace(with_tensors(parts[0], (tf.concat(column, 0) for column in columns)), sums=sums)

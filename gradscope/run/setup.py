@@ -1,38 +1,32 @@
-"""Opening a model and its data, and the file that their result goes to."""
+"""Opening a model and its data, and checking them against each other."""
 
-import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from itertools import chain
-from pathlib import Path
-from typing import Any, Self
-
-import h5py
-import numpy as np
-import tensorflow as tf
+from typing import Self
 
 from gradscope.base.errors import Doubt, GradscopeError
 from gradscope.base.messages import Message
-from gradscope.base.options import Options, named_files
+from gradscope.base.options import Model, Options
+from gradscope.base.progress import reporter
 from gradscope.data import Batch, Data, DataOptions, open_source, synthetic
 from gradscope.data.rows import sampled, wants_wrong
 from gradscope.engine.budget import working_bytes
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request
-from gradscope.models.dialect import keras_of
+from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
-from gradscope.run import caveats, guesses
+from gradscope.run import guesses
 from gradscope.run.binding import engine_for, preprocessor_of
 from gradscope.run.coupling import Coupling, coupling
-from gradscope.run.options import as_json, data_options, meaning, progress_of, settings, unused
+from gradscope.run.loop import Rows
+from gradscope.run.options import data_options, settings
 from gradscope.run.predictions import Predictions
-from gradscope.store import Writer
-from gradscope.version import __version__
+from gradscope.run.programs import sized
 
 _LONG_RUN_BYTES = 8 * 2**30  # of activations: some seconds of work, which repay compiling
-_MADE_UP_ROWS, _MEASURED_ROWS, _FEW_ROWS, _COUPLED_ROWS = 32, 256, 8, 64
+_MADE_UP_ROWS, _FEW_ROWS, _COUPLED_ROWS = 32, 8, 64
 
 
 class Setup:
@@ -40,7 +34,7 @@ class Setup:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         data: object,
         options: Options,
         *,
@@ -52,7 +46,7 @@ class Setup:
         if data is None and not made_up:
             raise GradscopeError("there is no data. Give a file, or arrays as (x, y).")
         self.given = model, data
-        self.options, self.progress = options, progress_of(options)
+        self.options, self.progress = options, reporter(options["progress"])
         self._couplings: list[Coupling | None] = []  # the one, once it is known
         self._choice = choice = replace(
             data_options(options), group=group, about_training=about_training
@@ -62,7 +56,7 @@ class Setup:
             self.opened = open_model(
                 model, code=options["code"], trust=options["trust"], optimizer=optimizer
             )
-            self._announce("Tracing")
+            self.progress.stage("Tracing")
             self.engine = engine_for(self.opened, self._source, settings(options))
             signature = self.engine.signature
             self.data: Data = (
@@ -93,7 +87,7 @@ class Setup:
             self._check_columns(data, choice)
             self.check_classes(data, wants_wrong(choice))
         if wants_wrong(choice):
-            wrong = self.predictions.wrong(data, self.options["batch_size"])
+            wrong = self.predictions.wrong(data, self.options["batch_size"], self.progress)
             data.log.note(f"{len(wrong):,} of {len(data):,} rows are misclassified")
             data.index = sampled(wrong, choice)
 
@@ -136,18 +130,16 @@ class Setup:
         self, request: Request, like: Feed | None = None, *, by_batch: bool = False
     ) -> Program:
         """`by_batch`: the caller copes with a loss of which a single row has no share."""
-        self._announce("Tracing")
-        starts = range(1, len(self.data), _MEASURED_ROWS)
-        batches = chain([self.first()], (self.data.read(n, n + _MEASURED_ROWS) for n in starts))
-        request = self.engine.sized(request, map(self.engine.feed, batches))
-        program = self.engine.program(request, like or self.engine.feed(self.first()))
+        self.progress.stage("Tracing")
+        request = sized(self.engine, request, self.like(), self.feeds())
+        program = self.engine.program(request, like or self.like())
         if not by_batch and (found := self.coupling(program)):
             found.refuse_rows()
-        self._announce("Compiling")
+        self.progress.stage("Compiling")
         if len(self.data) * working_bytes(program.plan) > _LONG_RUN_BYTES:
-            program.compile(
-                self.engine.feed(self.first(self.options["batch_size"] or program.batch_size))
-            )
+            with suppress(OutOfMemory):  # the loop will find a size that fits the plain graph
+                size = self.options["batch_size"] or program.batch_size
+                program.compile(self.engine.feed(self.first(size)))
         return program
 
     def coupling(self, program: Program) -> Coupling | None:
@@ -158,93 +150,16 @@ class Setup:
             self._couplings.append(coupling(self.engine, program.plan, feed))
         return self._couplings[0]
 
-    def begin_pass(self, title: str, rows: int) -> None:
-        if begin := getattr(self.progress, "begin", None):  # a caller's own object may lack it
-            begin(title, rows)
-        elif self.progress:
-            self.progress.start(rows, None, 0)
-
-    def feeds(self, size: int) -> Iterator[Feed]:
-        """One pass in this process."""
-        size = self.options["batch_size"] or size
-        for start in range(0, len(self.data), size):
-            yield self.engine.feed(self.data.read(start, start + size))
-
-    def _announce(self, stage: str) -> None:
-        # A caller's own progress object need not have this method.
-        if announce := getattr(self.progress, "stage", None):
-            announce(stage)
-
     def first(self, rows: int = 1) -> Batch:
         return self.data.read(0, rows)
 
-    def writer(
-        self,
-        command: str,
-        arguments: dict[str, Any],
-        *,
-        resumable: bool = False,
-        protect: Collection[Path] = (),
-        rows: int | None = None,
-    ) -> Writer:
-        """A writer for `options.output`, whose attributes are enough to repeat the run."""
-        options = self.options
-        described = as_json({**arguments, **meaning(options)})
-        model, data = (str(part) if isinstance(part, str | Path) else None for part in self.given)
-        model_hash = self.opened.digest or (self._weights_hash() if options["output"] else None)
-        attrs = {
-            "command": command,
-            "options": described,
-            "objective": self.engine.objective.description,
-            "model": model,
-            "model_hash": model_hash,
-            "data": data,
-            "classes": self.data.class_names,
-            "versions": {
-                "gradscope": __version__,
-                "tensorflow": tf.__version__,
-                "keras": keras_of(self.opened.model).__version__,
-                "numpy": np.__version__,
-                "h5py": h5py.__version__,
-            },
-        }
-        read = [path for path in named_files(options) if path.is_file()]
-        identity = None
-        if resumable and options["output"] is not None:
-            identity = {"command": command, **self.identity(protect), "options": described}
-        writer = Writer(
-            options["output"],
-            rows=rows or len(self.data),
-            attrs={name: value for name, value in attrs.items() if value is not None},
-            protect=[*self.opened.files, *self.data.files, *protect, *read],
-            force=options["force"],
-            samples=options["samples"],
-            resume=identity,
-            resuming=options["resume"],
-        )
-        for text in unused(options, command, not self.opened.files, self._source is not None):
-            writer.warn(text)
-        return writer
+    def like(self) -> Feed:
+        """One row, for tracing."""
+        return self.engine.feed(self.first())
 
-    def identity(self, files: Collection[Path]) -> dict[str, Any]:
-        """What must be the same wherever and whenever rows of one result are computed."""
-        found = {path: path.stat() for path in files if path.is_file()}
-        return {
-            "model": self.opened.digest or self._weights_hash(),
-            "data": self.data.fingerprint(),
-            "version of gradscope": __version__,
-            **{f"file {path}": [s.st_size, s.st_mtime_ns] for path, s in found.items()},
-        }
+    def whole(self) -> Feed:
+        """All the rows as one batch."""
+        return self.engine.feed(self.first(len(self.data)))
 
-    def add_remarks(self, writer: Writer) -> None:
-        """Pass on what the loader, the reader and the engine have to say."""
-        for text in [*self.opened.notes, *self.data.notes, *caveats.notes(self.engine)]:
-            writer.note(text)
-        for text in [*self.data.warnings, *caveats.warnings(self.engine)]:
-            writer.warn(text)
-
-    def _weights_hash(self) -> str:
-        digest = hashlib.sha256()
-        for name, weight in self.engine.names.weights.items():
-            digest.update(name.encode(errors="replace") + np.asarray(weight.variable).tobytes())
-        return digest.hexdigest()
+    def feeds(self) -> Rows[Feed]:
+        return Rows(len(self.data), lambda a, b: self.engine.feed(self.data.read(a, b)), ahead=True)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -22,10 +23,10 @@ class Assignment:
     kind: "type[Job]"
     model: Any
     data: object
-    arguments: dict[str, Any]
+    arguments: Mapping[str, object]
     options: "Options"
     folder: str  # where relative paths start
-    identity: dict[str, Any]
+    identity: dict[str, object]
 
 
 class Worker:
@@ -34,17 +35,19 @@ class Worker:
         self._job: Job | None = None
 
     def step(self, assignment: list[Any], start: int) -> tuple[int, Any]:
-        """The batch's end, its step and what its rows warned of; or the user's error.
+        """The batch's steps and what its rows warned of; or the user's error.
 
         An error is returned, so that the driver raises the one that comes first in the data.
         """
         try:
             job = self._job = self._job or self._load(*assignment)
-            job.setup.data.log.clear()
-            batch = job.setup.data.read(start, start + job.batch_size)
-            return start, (start + len(batch), job.step_within_memory(batch), job.setup.data.log)
+            from gradscope.run.loop import data_rows  # now that TensorFlow is set up
+
+            (data := job.setup.data).log.clear()
+            steps = job.loop.steps(job.step, data_rows(data, start, start + job.batch_size))
+            return start, (list(steps), data.log)
         except GradscopeError as error:
-            return start, (Stopped if may_pass(error) else GradscopeError)(str(error))
+            return start, (Stopped if may_pass(error) else GradscopeError)(error.message)
 
     def _load(self, assignment: Any) -> "Job":
         threading = import_tensorflow(quiet=True).config.threading
@@ -57,24 +60,22 @@ class Worker:
             return _build(ray.get(assignment))
         except (GradscopeError, OSError) as error:
             raise Stopped(
-                f"on the Ray node {platform.node()}: {error}\n"
-                "Every node must see the same files under the same paths, and have the same "
+                f"on the Ray node {platform.node()}: "
+                + (error.message if isinstance(error, GradscopeError) else str(error))
+                + "\nEvery node must see the same files under the same paths, and have the same "
                 "packages."
             ) from error
 
 
 def _build(assignment: Assignment) -> "Job":
+    from gradscope.run.identity import identity
 
     with suppress(OSError):  # absolute paths need no such folder
         os.chdir(assignment.folder)
     setup = assignment.kind.set_up(
         assignment.model, assignment.data, assignment.options, assignment.arguments
     )
-    mine = setup.identity(assignment.kind.inputs(assignment.arguments))
-    if other := [
-        name
-        for name in assignment.identity | mine
-        if mine.get(name) != assignment.identity.get(name)
-    ]:
+    mine, first = identity(setup, assignment.arguments), assignment.identity
+    if other := [name for name in first | mine if mine.get(name) != first.get(name)]:
         raise GradscopeError(f"the {listing(other)} is not the one that this run began with.")
     return assignment.kind(setup, **assignment.arguments)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import gradscope
 from gradscope import GradscopeError
+from gradscope.base.progress import Reporter
 from gradscope.data.batches import Adapter
 from tests import oracle
 from tests.building import floats
@@ -94,7 +95,7 @@ def test_each_command_resumes(tmp_path, name, options, after):
 
 
 def test_the_passes_of_ekfac_are_not_taken_again(tmp_path):
-    class Titled(Watcher):
+    class Titled(Watcher, Reporter):
         def begin(self, title, rows):
             self.notes.append(title)
             self.done = -rows

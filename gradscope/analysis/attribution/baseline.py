@@ -3,25 +3,28 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gradscope.analysis.attribution.moved import Mover, Points
+from gradscope.analysis.attribution.moved import MovableBatch, Points
 from gradscope.analysis.attribution.padding import Padding
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.messages import Message
 from gradscope.data import Batch, Input
 from gradscope.data.inputs import adapt_input, fitted
 from gradscope.data.log import Log, Place
+from gradscope.run.loop import Loop, data_rows
 from gradscope.run.setup import Setup
 
 _JUDGED_ROWS, _LEAST_ROWS, _JUDGED_VALUES = 512, 8, 2**20
 
 
-def starting_points(setup: Setup, baseline: object, trial: Mover, padding: Padding) -> Points:
+def starting_points(
+    setup: Setup, baseline: object, trial: MovableBatch, padding: Padding
+) -> Points:
     """One row for each point of the trial's. An input with no baseline starts from zeros."""
     encodings, ports = setup.engine.objective.encodings.sites, setup.engine.signature.inputs
     points = {name: np.zeros_like(point[:1]) for name, point in trial.points.items()}
@@ -42,38 +45,42 @@ def starting_points(setup: Setup, baseline: object, trial: Mover, padding: Paddi
     return points
 
 
-def mean_points(setup: Setup, trial: Mover, padding: Padding) -> Points:
+def mean_points(setup: Setup, trial: MovableBatch, padding: Padding) -> Points:
     """The mean of the real, finite values at each position over all of DATA; for ids, embedded."""
-    totals = {site: np.zeros((2, *point.shape[1:])) for site, point in trial.points.items()}
-    for points, real in data_points(setup, trial, padding):
-        for site, total in totals.items():
+
+    def sums(batch: Batch) -> Points:
+        (points, real), found = _points(batch, trial, padding), {}
+        for site in trial.points:
             counted = real[site] & np.isfinite(points[site])
-            total += points[site].sum(axis=0, dtype=float, where=counted), counted.sum(axis=0)
+            total = points[site].sum(axis=0, dtype=float, where=counted)
+            found[site] = np.stack([total, counted.sum(axis=0)])
+        return found
+
+    with setup.all_data() as data:
+        totals = Loop(trial.loop.size, setup.progress).fold(
+            sums, data_rows(data), lambda a, b: {s: a[s] + b[s] for s in a}, "Finding the mean"
+        )
     return {
         site: (total[:1] / np.maximum(total[1], 1)).astype(trial.points[site].dtype)
         for site, total in totals.items()
     }
 
 
-def data_points(
-    setup: Setup, trial: Mover, padding: Padding, most: int | None = None
-) -> Iterator[tuple[Points, Points]]:
-    """DATA's values at each site, and which are real, whichever rows are explained."""
-    with setup.all_data(most) as data:
-        for start in range(0, len(data), trial.size):
-            batch = _labelled(data.read(start, start + trial.size), trial.batch)
-            real = {place.name: flags for place, flags in padding.real(batch).items()}
-            yield padding.values(batch), real
+def _points(batch: Batch, trial: MovableBatch, padding: Padding) -> tuple[Points, Points]:
+    """The values at each site for rows that have no labels, and which of them are real."""
+    batch = _labelled(batch, trial.batch)
+    return padding.values(batch), {p.name: flags for p, flags in padding.real(batch).items()}
 
 
-def first_rows(setup: Setup, trial: Mover, padding: Padding) -> dict[str, np.ma.MaskedArray]:
+def first_rows(setup: Setup, trial: MovableBatch, padding: Padding) -> dict[str, np.ma.MaskedArray]:
     """Enough of DATA to judge the scale of each input that is used as numbers."""
     plain = set(trial.points) - {*setup.engine.objective.encodings.sites, *padding.mask_inputs}
     if not plain:
         return {}
     size = sum(point[0].size for point in trial.points.values())
     most = np.clip(_JUDGED_VALUES // size, _LEAST_ROWS, _JUDGED_ROWS)
-    parts = list(data_points(setup, trial, padding, int(most)))
+    with setup.all_data(int(most)) as data:
+        parts = trial.loop.each(lambda batch: _points(batch, trial, padding), data_rows(data))
     return {
         name: np.ma.masked_invalid(
             np.ma.concatenate([np.ma.array(x[name], mask=~real[name]) for x, real in parts])
@@ -83,7 +90,7 @@ def first_rows(setup: Setup, trial: Mover, padding: Padding) -> dict[str, np.ma.
     }
 
 
-def far_from_zero(setup: Setup, trial: Mover, padding: Padding) -> list[str]:
+def far_from_zero(setup: Setup, trial: MovableBatch, padding: Padding) -> list[str]:
     """The features for which zero lies over two standard deviations beyond DATA's first rows."""
     found, inputs = [], first_rows(setup, trial, padding)
     for port, field in zip(setup.engine.signature.inputs, setup.data.fields[0], strict=True):

@@ -1,14 +1,11 @@
 """`input`: each row's gradient at the model's inputs, and the attributions built on it."""
 
 import math
-import os
-from pathlib import Path
-from typing import Any
 from zlib import crc32
 
 import numpy as np
 
-from gradscope.analysis.at_sites import Arrays, AtSites
+from gradscope.analysis.at_sites import AtSites
 from gradscope.analysis.attribution import integrated, smoothgrad
 from gradscope.analysis.attribution.baseline import (
     far_from_zero,
@@ -16,21 +13,20 @@ from gradscope.analysis.attribution.baseline import (
     mean_points,
     starting_points,
 )
-from gradscope.analysis.attribution.moved import REQUEST, Mover, Points
+from gradscope.analysis.attribution.moved import REQUEST, MovableBatch, Points
 from gradscope.analysis.attribution.padding import Padding
 from gradscope.analysis.words import vocabularies
 from gradscope.base.errors import Doubt, GradscopeError, listing
-from gradscope.base.messages import Message
-from gradscope.base.options import (
-    Model,
-    Options,
-)
+from gradscope.base.messages import Message, Option
+from gradscope.base.options import Model, Options
 from gradscope.data import Batch
 from gradscope.engine import graphs
 from gradscope.engine.request import Place, Results
 from gradscope.engine.trace.holding import has_hidden_mask, mask_tests
-from gradscope.run.job import Step
-from gradscope.run.loop import run
+from gradscope.run.driver import run
+from gradscope.run.job import Arrays, BatchResult
+from gradscope.run.loop import Loop, data_rows
+from gradscope.run.programs import missing_sites, site_shapes
 from gradscope.run.reducers import Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Stored, Writer
@@ -45,8 +41,8 @@ def compute(model: Model, data: object, options: Options, method: str, **given: 
         if method not in users:
             raise GradscopeError(
                 Message(
-                    "{--{}=} does not apply to {--method {}}.\nLeave it out, or use {--method {}}.",
-                    name,
+                    "{} does not apply to {--method {}}.\nLeave it out, or use {--method {}}.",
+                    Option(name),
                     method,
                     " or ".join(users),
                 )
@@ -64,24 +60,24 @@ class Inputs(AtSites):
     def __init__(self, setup: Setup, method: str) -> None:
         super().__init__(setup)
         self.program = setup.program(REQUEST)
-        self.sites = {place.label: place.name for place in self.program.plan.row.outputs.sites}
+        self.sites = {place.label: place.name for place in site_shapes(self.program)}
         self.embedded = self.engine.objective.encodings.sites
         self._vocabularies = vocabularies(setup)
         self.fingerprints["vocabulary"] = str(crc32(ascii(self._vocabularies).encode()))
 
-    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+    def attribute(self, batch: Batch, results: Results, out: BatchResult) -> Points:
         return {place.label: gradient for place, gradient in results.sites.items()}
 
-    def tensors(self, batch: Batch, step: Step, results: Results) -> Arrays:
+    def tensors(self, batch: Batch, out: BatchResult, results: Results) -> Arrays:
         stored: Arrays = {}
-        for name, values in self.attribute(batch, results, step).items():
+        for name, values in self.attribute(batch, results, out).items():
             stored["input", name] = values
             if self.sites[name] in self.embedded:
                 scores = values.sum(-1) if self.adds_up else np.linalg.norm(values, axis=-1)
                 stored["tokens", name] = scores
             if vocabulary := self._vocabularies.get(self.sites[name]):
                 ids = results.ids[Place("input", self.sites[name])]
-                step.rows["words", name] = vocabulary.words(ids, batch)
+                out.rows["words", name] = vocabulary.words(ids, batch)
         return stored
 
     def finish(self, writer: Writer, totals: Totals) -> None:
@@ -97,7 +93,7 @@ class Inputs(AtSites):
 class TimesInput(Inputs):
     adds_up = True
 
-    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
+    def attribute(self, batch: Batch, results: Results, out: BatchResult) -> Points:
         return {
             place.label: gradient * results.values[place._replace(of="")]
             for place, gradient in results.sites.items()
@@ -114,7 +110,7 @@ class Moving(Inputs):
     def __init__(self, setup: Setup, method: str) -> None:
         super().__init__(setup, method)
         if not self.sites:
-            missing = self.program.plan.remarks.missing
+            missing = missing_sites(self.program)
             reasons = (f"'{place.label}': {why}" for place, why in missing.items())
             raise GradscopeError(
                 f"no input has a gradient, so there is nothing to attribute ({listing(reasons)}).\n"
@@ -129,21 +125,23 @@ class Moving(Inputs):
                 )
             )
         self._holds = self._may_change_masks()
-        self.padding, batch = Padding(self.engine, self.program), setup.first(_TRIAL_ROWS)
-        if len(batch.x) > 1:
+        self.padding, self._points_loop = Padding(self.engine, self.program), Loop(self.batch_size)
+        trial = data_rows(setup.data, stop=_TRIAL_ROWS)
+        if len(self.engine.signature.inputs) > 1:
             with setup.all_data(_JUDGED_ROWS) as data:
-                self.padding.find_mask_inputs(batch, data.read(0, len(data)))
-        self.trial = self.mover(batch, self.run(batch)[1])
+                judged = data.read(0, len(data))
+            Loop().first(lambda batch: self.padding.find_mask_inputs(batch, judged), trial)
+        self.trial = Loop().first(lambda batch: self.movable(batch, self.run(batch)[1]), trial)
 
-    def mover(self, batch: Batch, results: Results) -> Mover:
-        return Mover(
+    def movable(self, batch: Batch, results: Results) -> MovableBatch:
+        return MovableBatch(
             self.engine,
             self.program.request,
             batch,
             {site: results.values[Place("input", site)] for site in self.sites.values()},
             {place.name: real for place, real in self.padding.real(batch).items()},
             results.classes,
-            self.batch_size,
+            self._points_loop,
             self._holds,
         )
 
@@ -188,9 +186,9 @@ class SmoothGrad(Moving):
             if (ranges := smoothgrad.column_ranges(x.data, ~np.ma.getmaskarray(x))) is not None
         }
 
-    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
-        mover, seed = self.mover(batch, results), self.setup.options["seed"]
-        return smoothgrad.smoothgrad(mover, self._steps, self._noise, seed, self._ranges)
+    def attribute(self, batch: Batch, results: Results, out: BatchResult) -> Points:
+        movable, seed = self.movable(batch, results), self.setup.options["seed"]
+        return smoothgrad.smoothgrad(movable, self._steps, self._noise, seed, self._ranges)
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         scale = "that example's range"
@@ -229,21 +227,16 @@ class Integrated(Moving):
             else starting_points(setup, baseline, self.trial, self.padding)
         )
 
-    @classmethod
-    def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
-        baseline = arguments.get("baseline")
-        return [Path(baseline).expanduser()] if isinstance(baseline, str | os.PathLike) else []
-
-    def attribute(self, batch: Batch, results: Results, step: Step) -> Points:
-        mover = self.mover(batch, results)
-        path = integrated.Path(mover, self._baseline, step.rows["examples", "loss"])
+    def attribute(self, batch: Batch, results: Results, out: BatchResult) -> Points:
+        movable = self.movable(batch, results)
+        path = integrated.Path(movable, self._baseline, out.rows["examples", "loss"])
         path.integrate(self._steps)
         errors = path.errors()
         if not self._steps and (failed := path.fails()).any():
             raise Doubt(_not_converged(batch.index[failed][0], errors[failed][0]))
-        step.rows["examples", "baseline_loss"] = path.start.astype(self.dtype)
-        step.rows["examples", "completeness_error"] = errors.astype(self.dtype)
-        step.totals["completeness",] = integrated.Completeness.of(errors, mover.batch.index)
+        out.rows["examples", "baseline_loss"] = path.start.astype(self.dtype)
+        out.rows["examples", "completeness_error"] = errors.astype(self.dtype)
+        out.totals["completeness",] = integrated.Completeness.of(errors, movable.batch.index)
         return path.attributions
 
     def finish(self, writer: Writer, totals: Totals) -> None:
@@ -267,14 +260,14 @@ class Integrated(Moving):
         super().finish(writer, totals)
         if found.missed:
             advice = (
-                (Message("Leave out {--steps=}, and each row gets as many as it needs."))
+                Message("Leave out {--steps=}, and each row gets as many as it needs.")
                 if self._steps
                 else "Their input or objective is not finite, or the change is too small to judge."
             )
             rows = listing(found.first_missed) + (" and more" if found.missed > 5 else "")
             writer.warn(
                 f"The error is over {integrated.TOLERANCE:.0%} for {found.missed:,} of "
-                f"{len(self.setup.data):,} examples (rows {rows}). {advice}"
+                f"{len(self.setup.data):,} examples (rows {rows}). " + advice
             )
 
 

@@ -11,7 +11,8 @@ from typing import Self
 
 import numpy as np
 
-from gradscope.analysis.attribution.moved import Mover, Points, by_row, row_sums
+from gradscope.analysis.attribution.moved import MovableBatch, Points, by_row, row_sums
+from gradscope.run.loop import Rows
 from gradscope.run.reducers import Reducer
 
 TOLERANCE = 0.01
@@ -28,11 +29,11 @@ _ROUNDING = {2: 1e-3, 4: 2e-7, 8: 4e-16}  # by the size in bytes of the model's 
 class Path:
     """The straight lines from a baseline, at 0, to the rows of a batch, at 1."""
 
-    def __init__(self, mover: Mover, baseline: Points, values: np.ndarray) -> None:
-        self._mover, self._baseline = mover, baseline
+    def __init__(self, movable: MovableBatch, baseline: Points, values: np.ndarray) -> None:
+        self._movable, self._baseline = movable, baseline
         self._spans = {
-            name: np.where(mover.real[name], x - baseline[name], 0)
-            for name, x in mover.points.items()
+            name: np.where(movable.real[name], x - baseline[name], 0)
+            for name, x in movable.points.items()
         }
         self._rows = np.arange(len(values))
         self.start = self._values(self._rows, np.zeros(len(values)))
@@ -57,13 +58,15 @@ class Path:
     def errors(self) -> np.ndarray:
         """How far each row's attributions are from adding up, as a share of the change."""
         gap = self._gaps()
-        rounding = _ROUNDING[self._mover.engine.network.dtype.size] * self._scale
+        rounding = _ROUNDING[self._movable.engine.network.dtype.size] * self._scale
         return np.where(gap <= rounding, 0, gap / abs(self._change))
 
     def fails(self) -> np.ndarray:
         """The rows whose miss is due to neither rounding nor large attributions that cancel."""
         size = sum(row_sums(abs(values)) for values in self.attributions.values())
-        rounding = _ROUNDING[self._mover.engine.structure.precision] * np.maximum(self._scale, size)
+        rounding = _ROUNDING[self._movable.engine.structure.precision] * np.maximum(
+            self._scale, size
+        )
         harmless = self._gaps() <= np.maximum(_CANCELLING * size, 16 * rounding)
         # A row that holds a NaN has no path, even if the model fills the value in.
         has_path = np.isfinite(self._end + sum(map(row_sums, self._spans.values())))
@@ -75,7 +78,7 @@ class Path:
     def _refine(self, chosen: np.ndarray, pieces: int, share: float) -> None:
         for total in self.attributions.values():
             total[chosen] = 0
-        rounding = _ROUNDING[self._mover.engine.structure.precision] * self._scale
+        rounding = _ROUNDING[self._movable.engine.structure.precision] * self._scale
         allowed = np.maximum(share * abs(self._change), 4 * rounding)
         inner = self._values(*_grid(chosen, np.arange(1, pieces) / pieces)).reshape(len(chosen), -1)
         edges = np.column_stack([self.start[chosen], inner, self._end[chosen]])
@@ -104,15 +107,17 @@ class Path:
         self, rows: np.ndarray, places: np.ndarray
     ) -> Iterator[tuple[slice, np.ndarray, Points]]:
         """The objective and each input value's share of its slope, a batch of points at a time."""
-        for first in range(0, len(rows), self._mover.size):
-            part = slice(first, first + self._mover.size)
+
+        def step(part: slice) -> tuple[slice, np.ndarray, Points]:
             spans = {name: span[rows[part]] for name, span in self._spans.items()}
             points = {
                 name: self._baseline[name] + by_row(places[part].astype(span.dtype), span) * span
                 for name, span in spans.items()
             }
-            values, gradients = self._mover.at(rows[part], points)
-            yield part, values, {name: gradients[name] * span for name, span in spans.items()}
+            values, gradients = self._movable.at(rows[part], points)
+            return part, values, {name: gradients[name] * span for name, span in spans.items()}
+
+        return (found for _, _, found in self._movable.loop.steps(step, Rows(len(rows), slice)))
 
     def _values(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
         return np.concatenate([values for _, values, _ in self._walk(rows, places)])

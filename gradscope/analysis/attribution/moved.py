@@ -9,7 +9,8 @@ from gradscope.data import Batch
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
 from gradscope.models.dialect import is_float
-from gradscope.run.job import as_arrays
+from gradscope.run.loop import Loop
+from gradscope.run.programs import as_arrays
 
 REQUEST = Request(inputs=True, values=True)
 
@@ -17,8 +18,8 @@ Points = dict[str, np.ndarray]  # by input; for token ids, the embedding's outpu
 
 
 @dataclass
-class Mover:
-    """Moves a batch's inputs. Each row keeps its labels, class, masks and dropout."""
+class MovableBatch:
+    """A batch whose inputs can be moved. Each row keeps its labels, class, masks and dropout."""
 
     engine: Engine
     request: Request
@@ -26,7 +27,7 @@ class Mover:
     points: Points  # the batch's own
     real: Points  # which of their values are no padding, and so may move
     classes: np.ndarray | None
-    size: int  # the most rows to evaluate at once
+    loop: Loop  # for more points than the batch has rows
     holds: bool  # whether moving could change a mask
 
     def at(self, rows: np.ndarray, points: Points) -> tuple[np.ndarray, Points]:

@@ -19,6 +19,7 @@ from gradscope.engine.trace.sites import Site, find_sites, hooks_for
 from gradscope.models import dialect
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, Forward, forward
+from gradscope.run.programs import site_shapes
 
 Flags = dict[Place, np.ndarray]  # in the shape of each place's values
 
@@ -40,7 +41,7 @@ class Padding:
 
     def __init__(self, engine: Engine, program: Program) -> None:
         self._engine, self._program = engine, program
-        self._places = {place._replace(of="") for place in program.plan.row.outputs.sites}
+        self._shapes = {p._replace(of=""): shape for p, shape in site_shapes(program).items()}
         run = engine.structure.run
         masked = bool(mask_sources(run) or mask_tests(run))
         self._exists = masked or bool(program.request.sizes or program.plan.row.inputs.lengths)
@@ -51,16 +52,13 @@ class Padding:
     def find_mask_inputs(self, trial: Batch, data: Batch) -> None:
         """An input is a mask if a layer takes it as one, or if it switches another's steps off."""
         structure = self._engine.structure
-        declared = mask_sources(structure.run)
-        shapes = {
-            p._replace(of=""): g.shape for p, g in self._program.plan.row.outputs.sites.items()
-        }
+        declared, self._marks, self.mask_inputs = mask_sources(structure.run), {}, []
         for number, port in enumerate(structure.inputs):
             x, own = data.x[number], Place("input", port.name)
             if port.name not in self._engine.objective.encodings.plain or x.dtype == object:
                 continue
             steps = _steps(x).shape[1:]
-            others = [p for p, s in shapes.items() if p != own and s[1 : 1 + len(steps)] == steps]
+            others = [p for p, s in self._shapes.items() if p != own and s[: len(steps)] == steps]
             if others and steps and steps[0] > 1 and np.isin(x, (0, 1)).all():
                 for off in (0, 1):
                     if places := self._switched_off(trial, number, off, others):
@@ -71,10 +69,7 @@ class Padding:
                 self.mask_inputs.append(port.name)
 
     def real(self, batch: Batch) -> Flags:
-        sites = self._program.plan.row.outputs.sites
-        real = {
-            p._replace(of=""): np.ones((len(batch), *g.shape[1:]), bool) for p, g in sites.items()
-        }
+        real = {p: np.ones((len(batch), *shape), bool) for p, shape in self._shapes.items()}
         if self._exists:
             survey = self._survey(batch)
             doubtful = any([*survey.possible.values(), *survey.foreign.values()])
@@ -101,7 +96,7 @@ class Padding:
         return {
             port.name: x.astype(dtype)
             for port, x in zip(ports, batch.x, strict=True)
-            if Place("input", port.name) in self._places
+            if Place("input", port.name) in self._shapes
         }
 
     def _survey(self, batch: Batch) -> Survey:
@@ -142,7 +137,7 @@ class Padding:
                 sites = find_sites(run, objective, request, values)
             masks, tests, found = Masks(run), mask_tests(run), Survey()
             used = graphs.upstream(values.values())
-            for place in self._places:
+            for place in self._shapes:
                 site = sites[place]
                 if place.kind == "input":
                     real, possible = _at_input(run, site, masks, tests, used)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradscope.analysis.attribution.moved import Mover, Points, row_sums
+from gradscope.analysis.attribution.moved import MovableBatch, Points, row_sums
 
 SAMPLES = 50
 NOISE = 0.15
@@ -10,23 +10,25 @@ _LEAST_ROWS = 8
 _OTHER_UNITS = 5  # how many times a column's range a row's must be, to be in other units
 
 
-def smoothgrad(mover: Mover, samples: int, noise: float, seed: int, ranges: Points) -> Points:
+def smoothgrad(
+    movable: MovableBatch, samples: int, noise: float, seed: int, ranges: Points
+) -> Points:
     """The noise's deviation is `noise` times `ranges`, or else the range of the row's values."""
     # A generator for each row, so that its noise depends on neither its batch nor its padding.
-    randoms = [np.random.default_rng([seed, row]) for row in mover.batch.index]
+    randoms = [np.random.default_rng([seed, row]) for row in movable.batch.index]
     deviations = {
-        name: noise * ranges.get(name, _range(x, mover.real[name], tuple(range(1, x.ndim))))
-        for name, x in mover.points.items()
+        name: noise * ranges.get(name, _range(x, movable.real[name], tuple(range(1, x.ndim))))
+        for name, x in movable.points.items()
     }
     totals: Points = {}
     for _ in range(samples):
         noisy = {}
-        for name, x in mover.points.items():
-            draws, real = np.zeros(x.shape), mover.real[name]
+        for name, x in movable.points.items():
+            draws, real = np.zeros(x.shape), movable.real[name]
             counts = zip(randoms, row_sums(real).astype(int), strict=True)
             draws[real] = np.concatenate([random.standard_normal(n) for random, n in counts])
             noisy[name] = x + deviations[name] * draws
-        for name, gradient in mover.at(np.arange(len(randoms)), noisy)[1].items():
+        for name, gradient in movable.at(np.arange(len(randoms)), noisy)[1].items():
             totals[name] = np.add(totals.get(name, 0), gradient, dtype=np.float64)
     return {name: total / samples for name, total in totals.items()}
 

@@ -7,6 +7,7 @@ import numpy as np
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, counted
 from gradscope.analysis.doctor.tallies import RowSet
+from gradscope.run.loop import one_batch
 
 BATCH_ROWS, MOST_BATCHES = 32, 64
 
@@ -20,7 +21,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     peaks = np.zeros((len(batches), len(names)))
     for found, batch in zip(peaks, batches, strict=True):
         feed = engine.feed(data.read(batch.start, batch.stop))
-        gradients = engine.as_one_batch(names, feed, penalty=False).gradients
+        with one_batch("judging this loss", size, by_choice=False):
+            gradients = engine.as_one_batch(names, feed, penalty=False).gradients
         found[:] = [np.abs(gradients.get(name, 0)).max() for name in names]
     judged = (
         f"{counted(len(batches), 'batch').replace('hs', 'hes')} of {size} rows, in the data's order"

@@ -2,6 +2,7 @@
 
 import os
 
+from gradscope.analysis.clauses import seen_and_advice
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.base.errors import Doubt
 from gradscope.base.options import Model, Options
@@ -16,9 +17,8 @@ def as_result(doubt: Doubt, model: Model, data: object, options: Options) -> Sto
     attrs |= {
         role: str(path) for role, path in files.items() if isinstance(path, str | os.PathLike)
     }
-    seen, _, advice = str(doubt).partition("\n")
-    message = seen[0].upper() + seen[1:] if seen.startswith("the ") else seen
-    finding = Finding("guess", "error", ["the model and its data"], message, advice)
+    seen, advice = seen_and_advice(doubt.message)
+    finding = Finding("guess", "error", ["the model and its data"], seen, advice)
     with Writer(
         options["output"], rows=0, attrs=attrs, protect=sources(attrs), force=options["force"]
     ) as writer:

@@ -15,6 +15,7 @@ from gradscope.data import Batch, Input, Output, Signature
 from gradscope.engine.program import Program
 from gradscope.engine.trace.objectives import Loss
 from gradscope.models.dialect import is_a
+from gradscope.run.programs import measured_weights
 from gradscope.run.reducers import Totals
 from gradscope.run.setup import Setup
 
@@ -26,12 +27,8 @@ class Evidence:
     def __init__(
         self, setup: Setup, program: Program, activations: Activations, totals: Totals
     ) -> None:
-        self.setup, self.program, self.activations, self.totals = (
-            setup,
-            program,
-            activations,
-            totals,
-        )
+        self.setup, self.program = setup, program
+        self.activations, self.totals = activations, totals
         self.engine, self.rows = setup.engine, len(setup.data)
         self.of_loss = isinstance(self.engine.objective, Loss)
         self.weights = measured_weights(program)
@@ -82,11 +79,7 @@ class Evidence:
 
     @cached_property
     def _operations(self) -> OperationTrace:
-        return OperationTrace(self.program, self.engine.feed(self.setup.first()))
-
-
-def measured_weights(program: Program) -> list[str]:
-    return list(program.plan.row.outputs.gradients)
+        return OperationTrace(self.program, self.setup.like())
 
 
 def float_arrays(signature: Signature, batch: Batch) -> dict[tuple[str, str], np.ndarray]:

@@ -14,6 +14,7 @@ from gradscope.analysis.doctor.trials import Trials
 from gradscope.base.errors import listing
 from gradscope.engine.request import Request
 from gradscope.models.dialect import is_a
+from gradscope.run.programs import run_whole
 
 LARGE_GAIN, SMALL_GAIN, ABOVE_CHANCE, FAINT = 3.0, 0.35, 3.0, 1e-2
 _HEAVY_TAILS = 3.5  # a kurtosis above any initialiser's, as training leaves
@@ -122,8 +123,6 @@ def _signal(
     engine = trials.engine
     owners = {engine.names.weights[name].layer for name, kernel in kernels.items() if kernel.any()}
     layers = tuple(name for name in engine.names.called if name in owners)
-    request = engine.sized(
-        Request(layers=layers, pre_activation=True, values=True), trials.feeds[:1]
-    )
-    found = engine.run(request, trials.feeds[0]).values.values()
+    request = Request(layers=layers, pre_activation=True, values=True)
+    found = run_whole(engine, request, trials.feeds[0]).values.values()
     return [math.sqrt(np.asarray(v, float).var(axis=0).mean()) for v in found] or [math.nan]

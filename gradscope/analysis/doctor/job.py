@@ -19,19 +19,21 @@ from gradscope.analysis.doctor import (
 )
 from gradscope.analysis.doctor.activations import Activations, relative_logs
 from gradscope.analysis.doctor.doubt import as_result
-from gradscope.analysis.doctor.evidence import Evidence, float_arrays, measured_weights, row_sizes
+from gradscope.analysis.doctor.evidence import Evidence, float_arrays, row_sizes
 from gradscope.analysis.doctor.finding import SEVERITIES
-from gradscope.analysis.doctor.tallies import Highest, RowSet, histogram
+from gradscope.analysis.doctor.tallies import MOST_ROWS, RowSet, histogram
 from gradscope.analysis.samples import keep_samples
 from gradscope.base.errors import Doubt
+from gradscope.base.messages import as_message
 from gradscope.base.options import Model, Options
-from gradscope.data import Batch, logits_warning, pixel_warning
+from gradscope.data import Batch
 from gradscope.data.advice import too_long_for_ctc
 from gradscope.engine.request import Request
 from gradscope.models.patterns import choose_weights
-from gradscope.run.job import Job, Step
-from gradscope.run.loop import run
-from gradscope.run.reducers import Size, Sum, Totals
+from gradscope.run.driver import run
+from gradscope.run.job import BatchResult, Job
+from gradscope.run.programs import measured_weights
+from gradscope.run.reducers import Size, Sum, Top, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Stored, Writer
 
@@ -41,6 +43,7 @@ _OF_ROWS = [zero.check, through_time.check, outliers.check]
 _CHECKS = [non_finite.in_data, non_finite.check, *_OF_MODEL, *_OF_ROWS]
 _BATCH_CHECKS = [non_finite.in_data, batches.check, *_OF_MODEL]
 _SAMPLES_EACH = 12
+_JUDGED = ("pixels", "logits")  # the reader's doubts that the findings settle
 
 
 def compute(model: Model, data: object, options: Options) -> Stored:
@@ -51,7 +54,7 @@ def compute(model: Model, data: object, options: Options) -> Stored:
 
 
 class Doctor(Job):
-    command = "doctor"
+    command, ignores = "doctor", ()
 
     @classmethod
     def set_up(
@@ -64,35 +67,36 @@ class Doctor(Job):
         engine, frozen = self.engine, setup.options["include_frozen"]
         # A model that is wholly frozen is a finding here, where other commands refuse it.
         self.all_frozen = not frozen and not any(w.trainable for w in engine.names.weights.values())
-        chosen, self.left_out = choose_weights(engine.names, None, frozen or self.all_frozen)
+        chosen, self._left_out = choose_weights(engine.names, None, frozen or self.all_frozen)
         self.program = setup.program(Request(chosen, frozenset(["norms"])), by_batch=True)
         self.needs_batch = bool((found := setup.coupling(self.program)) and found.needs_batch)
         self.weights = measured_weights(self.program)
-        self.activations = Activations(self.program, engine.feed(setup.first()))
-        self._drop_repeated_warnings()
+        self.activations = Activations(self.program, setup.like())
+        warnings = setup.data.warnings
+        warnings[:] = [text for text in warnings if as_message(text).code not in _JUDGED]
 
-    def step(self, batch: Batch) -> Step:
-        step, results = self.run(batch)
-        at_sites, step.totals = self.activations(self.engine.feed(batch))
+    def step(self, batch: Batch) -> BatchResult:
+        out, results = self.run(batch)
+        at_sites, out.totals = self.activations(self.engine.feed(batch))
         at_weights = np.zeros((len(batch), len(self.weights)))
         for column, name in enumerate(self.weights):
             at_weights[:, column] = results.norms[name]
-            step.totals["weight", name] = Size.of(at_weights[:, column] ** 2, batch.index)
+            out.totals["weight", name] = Size.of(at_weights[:, column] ** 2, batch.index)
         norms = np.sqrt(describe.row_squares(at_weights))
-        step.rows |= {("norms", name): values for name, values in results.norms.items()}
-        step.rows |= {("examples", "grad_norm"): norms.astype(self.dtype)}
+        out.rows |= {("norms", name): values for name, values in results.norms.items()}
+        out.rows |= {("examples", "grad_norm"): norms.astype(self.dtype)}
         finite = np.isfinite(norms)
-        step.totals |= {
+        out.totals |= {
             ("flow",): relative_logs(np.hstack([at_sites, at_weights]), self.activations.ends),
-            ("loss",): Sum(step.rows["examples", "loss"].sum(dtype=float)),
+            ("loss",): Sum(out.rows["examples", "loss"].sum(dtype=float)),
             ("norms",): histogram(norms),
             ("norm sum",): Sum(norms[finite].sum()),
-            ("highest",): Highest.of(norms[finite], batch.index[finite]),
+            ("highest",): Top.of(MOST_ROWS, norms[None], batch.index),
         }
-        step.totals |= self._odd_rows(batch, step.rows["examples", "loss"], norms)
+        out.totals |= self._odd_rows(batch, out.rows["examples", "loss"], norms)
         if self.needs_batch:
-            step.rows = {("examples", "index"): batch.index}
-        return step
+            out.rows = {("examples", "index"): batch.index}
+        return out
 
     def _odd_rows(self, batch: Batch, loss: np.ndarray, norms: np.ndarray) -> Totals:
         """Sort the rows by what can be told without tracing them."""
@@ -139,16 +143,5 @@ class Doctor(Job):
                 norm=float(np.sqrt(totals["weight", name].squares)),
                 **describe.weight_attributes(self.engine, name),
             )
-        reasons = self.left_out | self.program.plan.remarks.no_gradient
-        describe.list_missing_weights(writer, self.engine, "norms", reasons)
+        describe.list_missing_weights(writer, self.engine, "norms", self.missing_weights)
         describe.note_method(writer, self.setup, self.program)
-
-    def _drop_repeated_warnings(self) -> None:
-        """The reader's doubts about pixels and logits are settled by the findings."""
-        signature, warnings = self.engine.signature, self.setup.data.warnings
-        rows = self.setup.first(inputs.PIXEL_ROWS).x
-        settled = [
-            *map(logits_warning, signature.outputs),
-            *map(pixel_warning, signature.inputs, rows),
-        ]
-        warnings[:] = [text for text in warnings if text not in settled]

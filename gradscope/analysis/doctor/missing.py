@@ -7,6 +7,7 @@ from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity, counted
 from gradscope.engine.trace.reasons import ASSIGNED
 from gradscope.engine.trace.writes import Writes
+from gradscope.run.programs import no_gradient
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -23,7 +24,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
     known = evidence.engine.names.weights
     groups = defaultdict(list)
-    for name, reason in evidence.program.plan.remarks.no_gradient.items():
+    for name, reason in no_gradient(evidence.program).items():
         if known[name].trainable and name not in assigned:
             groups[reason].append(name)
     for reason, weights in groups.items():

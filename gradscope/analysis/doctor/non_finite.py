@@ -77,7 +77,7 @@ def _weights(evidence: Evidence, named: set[str]) -> Iterator[Finding]:
         yield Finding(
             "non-finite", "error", others, "These weights hold NaN or infinity.", _RESTORE
         )
-    penalties = engine.penalty(chosen, engine.feed(evidence.setup.first()))
+    penalties = engine.penalty(chosen, evidence.setup.like())
     if names := [n for n, g in penalties.items() if n not in spoilt and not np.isfinite(g).all()]:
         yield Finding(
             "non-finite",

@@ -16,13 +16,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if totals["norms",].value.sum() < ENOUGH_ROWS:
         return
     median, total = quantile(totals["norms",], 0.5), float(totals["norm sum",].value)
-    highest = totals["highest",]
     groups: dict[tuple[str, str] | None, dict[int, float]] = defaultdict(dict)
-    for row, norm in zip(highest.rows.tolist(), highest.values.tolist(), strict=True):
-        if norm > OVER_MEDIAN * median:
-            odd = _odd_array(evidence, row)
-            if odd or norm > OVER_MEAN * total / evidence.rows:
-                groups[odd][row] = norm
+    for row, norm in totals["highest",].above(OVER_MEDIAN * median):
+        odd = _odd_array(evidence, row)
+        if odd or norm > OVER_MEAN * total / evidence.rows:
+            groups[odd][row] = norm
     for odd, norms in groups.items():
         message = (
             f"These rows have gradient norms of up to {max(norms.values()):.3g}, against a median "

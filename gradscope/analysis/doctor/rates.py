@@ -46,15 +46,15 @@ def _too_high(
     fails = own.gain < best / 2 if best > scale / 10 else own.gain < -scale / 4 < -scale / 20 < best
     if not fails:
         return None
-    peak = f" to {own.peak:.3g} and then" * (1.5 * own.end < own.peak < math.inf)
+    peak = f" to {own.peak:.3g} and then" if 1.5 * own.end < own.peak < math.inf else ""
     end = f"{own.end:.3g}" if own.end < math.inf else "NaN or infinity"
     message = (
         f"{_rate(trials, own)} is too high: in {own.steps} trial steps"
-        f"{' from newly initialised weights' * bool(fresh)}, the loss goes from "
+        f"{' from newly initialised weights' if fresh else ''}, the loss goes from "
         f"{own.start:.3g}{peak} to {end}."
     )
     trials.begin(fresh)
-    advice = _advice(others, scale) + " Start again from new weights." * bool(fresh)
+    advice = _advice(others, scale) + (" Start again from new weights." if fresh else "")
     return Finding("learning-rate", "warning", ["the optimiser"], message + _limit(trials), advice)
 
 

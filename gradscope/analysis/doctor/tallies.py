@@ -42,22 +42,6 @@ class Extent(Reducer):
         return type(self)(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
 
 
-@dataclass(frozen=True)
-class Highest(Reducer):
-    """The rows with the highest values, highest first."""
-
-    values: np.ndarray
-    rows: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray, rows: np.ndarray) -> Self:
-        order = np.lexsort((rows, -values))[:MOST_ROWS]
-        return cls(values[order], rows[order])
-
-    def merge(self, other: Self) -> Self:
-        return self.of(np.r_[self.values, other.values], np.r_[self.rows, other.rows])
-
-
 def histogram(values: np.ndarray) -> Sum:
     """Counts of the positive, finite values, on a logarithmic scale."""
     kept = values[np.isfinite(values) & (values > 0)].astype(np.float64)

@@ -10,6 +10,7 @@ from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.engine.request import Request
 from gradscope.models.dialect import is_a
+from gradscope.run.programs import run_whole
 
 ROWS, FACTOR, LEAST_STEPS, FEW = 16, 4, 8, 0.25
 
@@ -33,7 +34,7 @@ def _by_step(evidence: Evidence) -> Iterator[Finding]:
     if not (cells := engine.names.cells) or not evidence.weights:
         return
     feed = engine.feed(evidence.setup.first(ROWS))
-    sites = engine.run(engine.sized(Request(layers=tuple(cells)), [feed]), feed).sites
+    sites = run_whole(engine, Request(layers=tuple(cells)), feed).sites
     for cell in cells:
         own = [g for p, g in sites.items() if cell in (p.name, p.name.rpartition(":")[0])]
         if own and all(g.shape[:2] == own[0].shape[:2] for g in own):
@@ -64,11 +65,12 @@ def _judged(evidence: Evidence, cell: str, norms: np.ndarray) -> Iterator[Findin
     elif growth < 10**-FACTOR and reached <= steps / 2:
         # Gates can learn to keep a gradient, and most start with a short memory.
         plain = is_a(layer.cell, "SimpleRNNCell")
+        remedy = "an LSTM, or pooling" if plain else "pooling"
         yield Finding(
             "vanishing",
             "warning" if plain and reached <= FEW * steps else "note",
             [name],
             f"The gradient fades back through time: only {reached} of {steps} steps get over "
             f"1e-{FACTOR} of the greatest, so what comes earlier hardly affects learning.",
-            f"If early steps matter, try {'an LSTM, or ' * plain}pooling over the steps. {see}",
+            f"If early steps matter, try {remedy} over the steps. {see}",
         )

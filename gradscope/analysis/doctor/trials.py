@@ -16,6 +16,8 @@ from gradscope.models.failures import explained
 from gradscope.models.forward import Feed
 from gradscope.models.loading import copy_model
 from gradscope.models.optimizers import is_scheduled, optimizers_of, own_learning_rate, schedule_of
+from gradscope.run.loop import one_batch
+from gradscope.run.programs import measured_weights
 from gradscope.run.setup import Setup
 
 BATCH, BATCHES, JUDGED = 32, 8, 4
@@ -47,9 +49,7 @@ class Trials:
         model = copy_model(network.model)
         self.engine = Engine(model, network.example, replace(network.settings, training=True))
         known = self.engine.names.weights
-        self.weights = {
-            n: known[n] for n in program.plan.row.outputs.gradients if known[n].trainable
-        }
+        self.weights = {n: known[n] for n in measured_weights(program) if known[n].trainable}
         rows = setup.data.spread(BATCH * BATCHES)
         order = np.random.default_rng(setup.options["seed"]).permutation(len(rows))
         size = min(BATCH, len(rows), program.batch_size)
@@ -108,7 +108,8 @@ class Trials:
         return Trial(max(rates), steps, start, max(peak, end), end, update)
 
     def _gradients(self, feed: Feed) -> tuple[float, dict[str, tf.Tensor]]:
-        whole = self.engine.as_one_batch(tuple(self.weights), feed)
+        with one_batch("a trial step", len(feed), by_choice=False):
+            whole = self.engine.as_one_batch(tuple(self.weights), feed)
         return np.asarray(whole.loss).item(), whole.gradients
 
     def _applied(self, gradients: Mapping[str, tf.Tensor]) -> None:

@@ -7,12 +7,14 @@ from functools import cache
 import numpy as np
 
 from gradscope.analysis.chance import LEARNT, chance_loss
+from gradscope.analysis.clauses import as_clause
 from gradscope.analysis.doctor import initial, rates
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.doctor.trials import Trials
 from gradscope.analysis.training.stepping import own_random_state
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.models.dialect import batches_trained
 from gradscope.models.failures import explained
 from gradscope.models.optimizers import optimizers_of
@@ -28,9 +30,8 @@ def verdicts(
     if not (evidence.of_loss and any(known[name].trainable for name in evidence.weights)):
         return []
     optimizers = optimizers_of(setup.opened.model)
-    problem = setup.opened.optimizer_problem or "the model has several optimisers" * (
-        len(optimizers) > 1
-    )
+    several = "the model has several optimisers" if len(optimizers) > 1 else ""
+    problem = setup.opened.optimizer_problem or several
     trials = cache(lambda: Trials(setup, evidence.program, not problem))
     loss, chance = float(evidence.totals["loss",].value) / evidence.rows, chance_loss(setup)
     broken = not all(
@@ -62,7 +63,7 @@ def verdicts(
                 fresh = initial.fresh_weights(trials()) if wrecked else None
                 found += filter(None, [rates.judge(trials(), loss, chance, fresh)])
     except GradscopeError as error:
-        found, problem = [], str(error)
+        found, problem = [], error.message
     if problem:
-        note(f"The learning rate was not judged: {problem.splitlines()[0].rstrip('.')}.")
+        note(Message("The learning rate was not judged: {}.", as_clause(problem)))
     return found

@@ -19,10 +19,11 @@ from gradscope.engine.factors.terms import Outer, Scattered
 from gradscope.engine.request import Request, Results
 from gradscope.models.forward import Feed
 from gradscope.models.loading import load_weights_into
-from gradscope.run.job import Job, Step, as_arrays
+from gradscope.run.job import Arrays, BatchResult, Job, Passes
+from gradscope.run.loop import Loop, feed_rows
 from gradscope.run.operators import Penalty, not_finite
-from gradscope.run.passes import Arrays, Passes
-from gradscope.run.reducers import Sum
+from gradscope.run.programs import as_arrays
+from gradscope.run.reducers import Sum, Totals, merged
 from gradscope.run.setup import Setup
 
 MOST_ENTRIES = 5000  # along a side of a covariance: 200 MB, and half a minute to decompose
@@ -42,10 +43,10 @@ class Roots(Job):
         bases: Arrays | None = None,
     ) -> None:
         super().__init__(setup)
-        self._bases = bases
+        self._bases, self._columns_loop = bases, Loop()
         for path in checkpoint:  # a worker has the model's own weights, and is made for this pass
             load_weights_into(self.engine.network.model, path)
-        self._columns = columns(width(self.engine.objective, self.engine.feed(setup.first())))
+        self._columns = columns(width(self.engine.objective, setup.like()))
         request = Request(weights, frozenset(["kronecker"]), "root")
         self.program = self.engine.program(request, self._feed(setup.first()))
 
@@ -55,17 +56,21 @@ class Roots(Job):
             1, super().batch_size // (1 if self.setup.options["batch_size"] else self._columns)
         )
 
-    def step(self, batch: Batch) -> Step:
-        step, results = Step(), as_arrays(self.program(self._feed(batch)))
-        for name, form in forms(results).items():
+    def step(self, batch: Batch) -> BatchResult:
+        columns = feed_rows(self._feed(batch))  # even one row's may not fit at once
+        return BatchResult(totals=self._columns_loop.fold(self._sums, columns, merged))
+
+    def _sums(self, feed: Feed) -> Totals:
+        totals: Totals = {}
+        for name, form in forms(as_arrays(self.program(feed))).items():
             if self._bases is not None:
-                step.totals["diagonal", name] = Sum(_squares(rotated(form, self._bases, name)))
+                totals["diagonal", name] = Sum(_squares(rotated(form, self._bases, name)))
                 continue
             for side, factor in _factors(form).items():
                 if factor.shape[2] <= MOST_ENTRIES:
                     flat = factor.reshape(-1, factor.shape[2])
-                    step.totals[side, name] = Sum(flat.T @ flat)
-        return step
+                    totals[side, name] = Sum(flat.T @ flat)
+        return totals
 
     def _feed(self, batch: Batch) -> Feed:
         rows, column = np.divmod(
@@ -74,21 +79,19 @@ class Roots(Job):
         return replace(self.engine.feed(batch.take(rows)), column=tf.constant(column))
 
 
-def fit(
-    passes: Passes, setup: Setup, weights: tuple[str, ...], checkpoint: list[str], title: str
-) -> Arrays:
+def fit(passes: Passes, weights: tuple[str, ...], checkpoint: list[str], title: str) -> Arrays:
     """Each weight's "left" and "right" basis, where it has one, and G's "diagonal" in them."""
 
     def bases() -> Arrays:
         totals = passes.totals(f"Covariances{title}", Roots, weights=weights, checkpoint=checkpoint)
-        dtype = setup.engine.network.dtype.name
+        dtype = passes.setup.engine.network.dtype.name
         return {key: _eigenvectors(totals.pop(key).value).astype(dtype) for key in list(totals)}
 
     def diagonals() -> Arrays:
         totals = passes.totals(
             f"Eigenvalues{title}", Roots, weights=weights, checkpoint=checkpoint, bases=found
         )
-        return {key: total.value / len(setup.data) for key, total in totals.items()}
+        return {key: total.value / len(passes.setup.data) for key, total in totals.items()}
 
     found = passes.kept(bases)
     return found | passes.kept(diagonals)

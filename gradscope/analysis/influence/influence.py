@@ -1,9 +1,7 @@
 """`influence`: inner products of training and query gradients, plain or through the curvature."""
 
-import os
 import weakref
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,20 +9,19 @@ import numpy as np
 from gradscope.analysis import describe
 from gradscope.analysis.influence.inner import inner_products
 from gradscope.analysis.influence.queries import for_query, open_queries
-from gradscope.analysis.influence.scoring import Scoring, Top
+from gradscope.analysis.influence.scoring import Scoring
 from gradscope.analysis.influence.snapshots import Memo
 from gradscope.analysis.samples import keep_samples
 from gradscope.base.errors import listing
 from gradscope.base.messages import Message
-from gradscope.base.options import (
-    Patterns,
-)
+from gradscope.base.options import Patterns
 from gradscope.data import Batch
 from gradscope.engine.request import Results
 from gradscope.engine.trace.objectives import Loss
-from gradscope.run.job import Step, as_arrays
-from gradscope.run.passes import Arrays, Passes
-from gradscope.run.reducers import Size, Totals
+from gradscope.run.job import Arrays, BatchResult, Passes
+from gradscope.run.loop import Loop, Rows
+from gradscope.run.programs import as_arrays
+from gradscope.run.reducers import Size, Top, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
 
@@ -66,13 +63,7 @@ class Influence(Scoring):
         self._top, self._project = top, project
         self.fingerprints["query"] = queries.fingerprint()
         self._memo: Memo[Results] = Memo()
-
-    @classmethod
-    def inputs(cls, arguments: dict[str, Any]) -> list[Path]:
-        labels = np.ravel(arguments["query_y"] or [])
-        given = [arguments["query"], *(str(key).rpartition("=")[2] for key in labels)]
-        files = [Path(path) for path in given if isinstance(path, str | os.PathLike)]
-        return [*super().inputs(arguments), *files]
+        self._query_loop, self._query_rows = Loop(super().batch_size), Rows(len(queries), slice)
 
     @property
     def batch_size(self) -> int:
@@ -85,57 +76,51 @@ class Influence(Scoring):
         states = super().prepare(passes)
         self._memo = Memo()  # it may hold gradients from before there was an inverse
         # A solution takes many passes, so each is found once, for all workers and all resumptions.
-        for number, state in enumerate(states if self.method == "cg" else ()):
-            with self.snapshots.at(number):
-                solved = passes.kept(partial(self._solutions, number))
-            state.pop(("factor",), None)
-            state |= solved
+        for number in self.snapshots:
+            if (inverse := self.inverse(number)) and inverse.is_slow:
+                with self.snapshots.at(number):
+                    inverse.keep(passes, partial(self._solutions, number))
         return states
 
-    def _solutions(self, number: int) -> Arrays:
-        size = super().batch_size
-        starts = range(0, len(self._queries), size)
-        parts = [self._query_gradients(number, n, n + size).per_example for n in starts]
-        return {
-            ("solved", name): np.concatenate([part[name] for part in parts]) for name in parts[0]
-        }
+    def _solutions(self, number: int) -> dict[str, np.ndarray]:
+        parts = self._query_loop.each(partial(self._query_gradients, number), self._query_rows)
+        names = parts[0].per_example
+        return {name: np.concatenate([part.per_example[name] for part in parts]) for name in names}
 
     def nbytes(self) -> int:
         return len(self.setup.data) * (8 + (len(self._queries) + 1) * self.dtype.itemsize)
 
-    def step(self, batch: Batch) -> Step:
+    def step(self, batch: Batch) -> BatchResult:
         total = np.zeros((len(self._queries), len(batch)))
-        size = super().batch_size
         with np.errstate(all="ignore"):  # non-finite rows are reported, not warned of
             for number in self.snapshots:
                 with self.snapshots.at(number):
-                    step, results = self.run(batch)
-                    for start in range(0, len(total), size):
-                        make = partial(self._query_gradients, number, start, start + size)
-                        queries = self._memo.get((number, start), make)
-                        total[start : start + size] += inner_products(queries, results)
+                    out, results = self.run(batch)
+                    products = partial(self._products, number, results)
+                    total += np.concatenate(self._query_loop.each(products, self._query_rows))
             scores = total.astype(self.dtype)
         if self.snapshots.paths:
-            step.rows["examples", "loss"] = self.predictions.losses(batch)
-        step.rows["influence", "scores"] = scores.T
+            out.rows["examples", "loss"] = self.predictions.losses(batch)
+        out.rows["influence", "scores"] = scores.T
         finite = np.isfinite(scores)
         squares = describe.row_squares(np.where(finite, scores, 0).T)
-        step.totals = {
+        out.totals = {
             ("helps",): Top.of(self._top, scores, batch.index),
             ("hurts",): Top.of(self._top, -scores, batch.index),
             ("size",): Size.of(np.where(finite.any(axis=0), squares, np.nan), batch.index),
         }
-        return step
+        return out
 
-    def _query_gradients(self, number: int, start: int, stop: int) -> Results:
+    def _products(self, number: int, results: Results, queries: slice) -> np.ndarray:
+        make = partial(self._query_gradients, number, queries)
+        return inner_products(self._memo.get((number, queries.start, queries.stop), make), results)
+
+    def _query_gradients(self, number: int, queries: slice) -> Results:
         inverse = self.inverse(number)
-        state = inverse.state if inverse else {}
-        if solved := {
-            key[1]: rows[start:stop] for key, rows in state.items() if key[0] == "solved"
-        }:
-            return Results(self._queries.index[start:stop], per_example=solved)
+        if inverse and (solved := inverse.kept(queries)):
+            return Results(self._queries.index[queries], per_example=solved)
         # Queries of another length, or with no sample weights, get a program of their own.
-        batch = self._queries.read(start, stop)
+        batch = self._queries.read(queries.start, queries.stop)
         results = as_arrays(self.engine.run(self.program.request, self.engine.feed(batch)))
         return inverse.times(results) if inverse else results
 

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from gradscope.analysis.influence.scoring import Scoring, Top
+from gradscope.analysis.influence.scoring import Scoring
 from gradscope.analysis.samples import keep_samples
 from gradscope.base.options import Patterns
 from gradscope.data import Batch
 from gradscope.engine.request import Form, Results
-from gradscope.run.job import Step
-from gradscope.run.passes import Arrays
-from gradscope.run.reducers import Size, Totals
+from gradscope.run.job import Arrays, BatchResult
+from gradscope.run.reducers import Size, Top, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
 
@@ -32,12 +31,12 @@ class Rank(Scoring):
         super().__init__(setup, weights, checkpoints, form, None, method, damping, prepared)
         self._by, self._top = by.replace("-", "_"), top
 
-    def step(self, batch: Batch) -> Step:
-        step, results = self.run(batch)
+    def step(self, batch: Batch) -> BatchResult:
+        out, results = self.run(batch)
         squares = _squares(results)
         scores = {"norm": np.sqrt(squares), "self_influence": squares}
         scores = {"loss": results.loss} if self._by == "loss" else scores
-        if self.snapshots.paths or self.method != "dot":
+        if self.snapshots.paths or self.solver:
             scores["self_influence"] = np.zeros(len(batch))
             for number in self.snapshots:
                 with self.snapshots.at(number):
@@ -48,11 +47,11 @@ class Rank(Scoring):
                     )
         with np.errstate(over="ignore"):
             for name in dict.fromkeys([self._by, *scores]):
-                step.rows["scores", name] = scores[name].astype(self.dtype)
-        chosen = step.rows["scores", self._by]
-        step.totals["top",] = Top.of(self._top, chosen[None], batch.index)
-        step.totals["size",] = Size.of(np.square(chosen, dtype=np.float64), batch.index)
-        return step
+                out.rows["scores", name] = scores[name].astype(self.dtype)
+        chosen = out.rows["scores", self._by]
+        out.totals["top",] = Top.of(self._top, chosen[None], batch.index)
+        out.totals["size",] = Size.of(np.square(chosen, dtype=np.float64), batch.index)
+        return out
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         data, best = self.setup.data, totals["top",].above(-np.inf)

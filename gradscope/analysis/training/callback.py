@@ -12,12 +12,7 @@ from gradscope.analysis.training.place import Place
 from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state
 from gradscope.base.errors import GradscopeError
-from gradscope.base.options import (
-    OptionsButOutput,
-    Patterns,
-    Reduction,
-    parse,
-)
+from gradscope.base.options import OptionsButOutput, Patterns, Reduction, parse
 from gradscope.base.public import keyword_errors, public
 from gradscope.base.spec import check_reduction
 from gradscope.models.dialect import Keras2Callback, batches_trained, steps_per_execution

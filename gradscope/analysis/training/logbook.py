@@ -16,6 +16,7 @@ from gradscope.analysis.training.probe import Probe
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import with_keywords
 from gradscope.run.options import as_json, meaning
+from gradscope.run.result_file import writer_for
 from gradscope.store.layout import plain
 from gradscope.store.reader import command_of
 
@@ -154,7 +155,7 @@ class Logbook:
         if self._place:
             self._place.follow()
             probe.setup.options["output"] = self._place.path
-        with probe.setup.writer("history", self._arguments, rows=len(rows)) as writer:
+        with writer_for(probe.setup, "history", self._arguments, rows=len(rows)) as writer:
             filled = [self._blanks | row for row in rows]
             writer.write_rows(0, {key: np.stack([row[key] for row in filled]) for key in keys})
             self._history.describe(writer, probe, keys)
@@ -179,4 +180,4 @@ class Logbook:
         except GradscopeError as error:
             if not faults:
                 raise
-            self._say([f"{error}\nTraining goes on."])
+            self._say([error.message + "\nTraining goes on."])

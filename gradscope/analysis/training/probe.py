@@ -9,9 +9,12 @@ import tensorflow as tf
 from gradscope.analysis import describe
 from gradscope.analysis.aggregate import Aggregate
 from gradscope.analysis.chance import chance_loss
+from gradscope.base.messages import Message
 from gradscope.base.options import Patterns
 from gradscope.engine.graphs import Traced
+from gradscope.run.loop import data_rows, one_batch
 from gradscope.run.reducers import Totals, merged
+from gradscope.run.result_file import add_remarks
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
 
@@ -35,23 +38,19 @@ class Probe(Aggregate):
         super().__init__(setup, weights, reduction, stats=False)
         self._values = Traced(self._trace_values, None, rows=None)
         self.chance = chance_loss(setup)
-        self._trial = self.engine.feed(setup.first())
+        self._trial = setup.like()
 
     def read(self) -> Reading:
-        data, progress = self.setup.data, self.setup.progress
+        data = self.setup.data
         totals: Totals = {}
         loss = 0.0
         with np.errstate(all="ignore"):
-            for start in range(0, len(data), self.batch_size):
-                batch = data.read(start, start + self.batch_size)
-                step = self.step_within_memory(batch)
-                totals = merged(totals, step.totals)
-                loss += np.sum(step.rows.get(("examples", "loss"), 0), dtype=np.float64)
-                if progress:
-                    progress.advance(len(batch))
+            for _, _, out in self.loop.steps(self.step, data_rows(data)):
+                totals = merged(totals, out.totals)
+                loss += np.sum(out.rows.get(("examples", "loss"), 0), dtype=np.float64)
             if self.needs_batch:
-                feed = self.engine.feed(self.setup.first(len(data)))
-                whole = self.engine.as_one_batch((), feed, penalty=False)
+                with one_batch(Message("{--reduction batch}"), len(data)):
+                    whole = self.engine.as_one_batch((), self.setup.whole(), penalty=False)
                 loss = len(data) * np.asarray(whole.loss).item()
             reduced = self._reduced(totals, self.engine.penalty(self.weights, self._trial))
             gradients = {name: np.asarray(value, self.dtype) for name, value in reduced.items()}
@@ -64,8 +63,8 @@ class Probe(Aggregate):
         writer.put(("examples", "index"), self.setup.data.index)
         if (names := self.setup.data.names(self.setup.data.index)) is not None:
             writer.put(("examples", "name"), names)
-        self.setup.add_remarks(writer)
-        for name, reason in (self.left_out | self.program.plan.remarks.no_gradient).items():
+        add_remarks(writer, self.setup)
+        for name, reason in self.missing_weights.items():
             if name not in measured:
                 attributes = describe.weight_attributes(self.engine, name)
                 writer.describe(("history", "norm", name), **attributes)

@@ -17,6 +17,7 @@ from gradscope.models.forward import Forward, Hooks
 from gradscope.models.loading.compiling import compile_model
 from gradscope.models.loading.origin import STEP, origin_of
 from gradscope.models.optimizers import held_optimizers
+from gradscope.run.loop import one_batch
 from gradscope.run.setup import Setup
 
 
@@ -53,9 +54,7 @@ def training_step(setup: Setup) -> Callable[[], None]:
                 )
             )
         # Keras 3's train_on_batch would give the step three parts, where fit gives those there are.
-        data = Forward(
-            engine.network, engine.feed(setup.first(len(setup.data))), Hooks()
-        ).as_given_to_fit()
+        data = Forward(engine.network, setup.whole(), Hooks()).as_given_to_fit()
         return partial(_stepped, partial(tf.function(model.train_step), data), len(setup.data))
 
     if options["loss"] is not None or options["from_logits"] is not None:
@@ -65,18 +64,12 @@ def training_step(setup: Setup) -> Callable[[], None]:
         chosen = {"loss": [loss and loss.function for loss in losses], "loss_weights": weights}
         compile_model(model, {k: as_outputs(v) for k, v in chosen.items()}, model.optimizer)
 
-    feed = engine.feed(setup.first(len(setup.data)))
+    feed = setup.whole()
     x = ports.pack_inputs(model, engine.network.example, feed.x)
     y, sample_weight = as_outputs(list(feed.y)), as_outputs(list(feed.sample_weight))
     return partial(_stepped, partial(model.train_on_batch, x, y, sample_weight), len(setup.data))
 
 
 def _stepped(step: Callable[[], object], rows: int) -> None:
-    with explained("the training step failed"):
-        try:
-            step()
-        except tf.errors.ResourceExhaustedError as error:
-            raise GradscopeError(
-                f"out of memory: a step trains on all {rows:,} rows as one batch.\n"
-                + Message("Choose fewer with {--slice=} or {--sample=}.")
-            ) from error
+    with one_batch("a training step", rows), explained("the training step failed"):
+        step()

@@ -6,22 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
 from gradscope.analysis.training.history import History
 from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state, training_step
 from gradscope.base.messages import Message
-from gradscope.base.options import (
-    Keys,
-    Model,
-    Options,
-    Patterns,
-    Reduction,
-)
+from gradscope.base.options import Keys, Model, Options, Patterns, Reduction
 from gradscope.engine.engine import Engine
 from gradscope.models.dialect import is_a
 from gradscope.models.loading import copy_model, load_weights_into, open_model
 from gradscope.models.optimizers import optimizers_of, own_learning_rate
+from gradscope.run.checkpoints import find_checkpoints
+from gradscope.run.result_file import writer_for
 from gradscope.run.setup import Setup
 from gradscope.store import Stored, Writer
 
@@ -54,9 +49,7 @@ def compute(
             model = copy_model(open_model(model).model)
         with (
             Setup(model, data, options, optimizer=bool(steps), about_training=True) as setup,
-            setup.writer(
-                "track", arguments, protect=checkpoint_files(paths), rows=len(labels)
-            ) as writer,
+            writer_for(setup, "track", arguments, rows=len(labels)) as writer,
         ):
             if steps is None:
                 probes = _at_checkpoints(setup, paths, weights, reduction)
@@ -125,8 +118,7 @@ def _write(
 def _announce(writer: Writer, probe: Probe, count: int, keep: bool) -> None:
     nbytes = count * probe.weight_bytes() if keep else None
     writer.check_space(nbytes or 0, _CHEAPER)
-    if progress := probe.setup.progress:
-        rows = len(probe.setup.data)
-        if count > 1:
-            progress.note(f"Taking the gradient {count:,} times, on the same rows.")
-        progress.start(count * rows, nbytes, 0)
+    progress = probe.setup.progress
+    if count > 1:
+        progress.note(f"Taking the gradient {count:,} times, on the same rows.")
+    progress.start(count * len(probe.setup.data), nbytes)

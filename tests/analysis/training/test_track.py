@@ -11,8 +11,8 @@ from click.testing import CliRunner
 
 import gradscope
 from gradscope import GradscopeError
-from gradscope.analysis.checkpoints import checkpoint_files, find_checkpoints
 from gradscope.cli import main
+from gradscope.run.checkpoints import checkpoint_files, find_checkpoints
 from tests import oracle
 from tests.analysis.training import support
 

@@ -1,22 +1,56 @@
-"""Evidence, saved with a checkpoint, that a resumed run computes what the interrupted one did.
+"""What makes a run the same run: when it is resumed, and on each worker.
 
-Options and weights do not show a live model's loss or activations, or what a function closes over.
+Its identity is that of its files. Its witness, saved with a checkpoint, is what it computes:
+options and weights do not show a live model's loss or activations, or what a function closes over.
 """
 
 import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
+from gradscope.base.options import named_files
 from gradscope.engine import graphs
+from gradscope.run.checkpoints import checkpoint_files
 from gradscope.run.job import Job
 from gradscope.run.reducers import to_state
+from gradscope.run.setup import Setup
 from gradscope.store import Key
+from gradscope.version import __version__
 
 WITNESS = "witness"
 _OPERATIONS, _WEIGHTS = (WITNESS, "operations"), (WITNESS, "weights")
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}  # by the size in bytes of the model's coarsest floats
+
+
+def identity(setup: Setup, arguments: Mapping[str, object]) -> dict[str, object]:
+    found = {path: path.stat() for path in files_in(arguments) if path.is_file()}
+    return {
+        "model": model_hash(setup),
+        "data": setup.data.fingerprint(),
+        "version of gradscope": __version__,
+        **{f"file {path}": [s.st_size, s.st_mtime_ns] for path, s in found.items()},
+    }
+
+
+def files_in(arguments: Mapping[str, object]) -> list[Path]:
+    """What a run reads beside its model and data."""
+    parts = checkpoint_files(named_files({"checkpoints": arguments.get("checkpoints")}))
+    return [path for path in dict.fromkeys(named_files(arguments) + parts) if os.path.exists(path)]
+
+
+def model_hash(setup: Setup) -> str:
+    """Of its files, or of a live model's weights."""
+    if setup.opened.digest:
+        return setup.opened.digest
+    digest = hashlib.sha256()
+    for name, weight in setup.engine.names.weights.items():
+        digest.update(name.encode(errors="replace") + np.asarray(weight.variable).tobytes())
+    return digest.hexdigest()
 
 
 def witness(job: Job) -> dict[Key, np.ndarray]:
@@ -27,9 +61,9 @@ def witness(job: Job) -> dict[Key, np.ndarray]:
     }
     found |= {(WITNESS, "same", name): np.array(text) for name, text in job.fingerprints.items()}
     if not job.engine.structure.unseeded:
-        step = job.first_step
+        out = job.first_step
         tolerance = _TOLERANCES[job.engine.structure.precision]
-        for key, values in (step.rows | to_state(step.totals)).items():
+        for key, values in (out.rows | to_state(out.totals)).items():
             if values.dtype.kind == "f":
                 with np.errstate(all="ignore"):
                     size = np.abs(values).sum(dtype=np.float64)
@@ -48,12 +82,10 @@ def check_witness(saved: dict[Key, np.ndarray], now: dict[Key, np.ndarray]) -> N
         cause = "the first row no longer gives the result that was saved for it"
     else:
         return
-    raise GradscopeError(
-        f"cannot resume: {cause}.\n"
-        + Message(
-            "Repeat the interrupted command as it was, or leave out {--resume} to start afresh."
-        )
+    advice = Message(
+        "Repeat the interrupted command as it was, or leave out {--resume} to start afresh."
     )
+    raise GradscopeError(f"cannot resume: {cause}.\n" + advice)
 
 
 def _same_row(saved: dict[Key, np.ndarray], now: dict[Key, np.ndarray]) -> bool:
