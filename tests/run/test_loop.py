@@ -1,5 +1,7 @@
 """Every pass goes through one loop, so none fails where a smaller batch would fit."""
 
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -70,14 +72,16 @@ def scope(model):
 
 
 def logger(model):
-    callback = gradscope.GradientLogger((X, Y), output="log.h5", force=True)
+    callback = gradscope.GradientLogger((X, Y), output="log.h5")
     callback.set_model(model)
     callback.set_params({})
     callback.on_train_begin()
     callback.on_epoch_begin(0)
     callback.on_train_end()
     with gradscope.open("log.h5") as result:
-        return {name: result[name][0] for name in result}
+        found = {name: result[name][0] for name in result}
+    os.remove("log.h5")
+    return found
 
 
 CASES = {

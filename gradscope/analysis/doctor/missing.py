@@ -5,9 +5,19 @@ from collections.abc import Iterator
 
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity, counted
-from gradscope.engine.trace.reasons import ASSIGNED
+from gradscope.base.messages import Message, as_message
 from gradscope.engine.trace.writes import Writes
 from gradscope.run.programs import no_gradient
+
+_ADVICE = {  # by the code of the engine's reason
+    "unused": "Connect the layer to an output that has a loss, or remove it.",
+    "assigned": "`fit` gets no gradient either. If the loss calls a keras.metrics object, use the "
+    "one from keras.losses. Otherwise use the value itself, not the variable's.",
+    "stop-gradient": "Remove the stop_gradient. If it is meant, set trainable=False on these "
+    "layers.",
+    "step": "Use a smooth stand-in, such as softmax for argmax, or pass the gradient straight "
+    "through: x + stop_gradient(f(x) - x).",
+}
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -26,33 +36,17 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     groups = defaultdict(list)
     for name, reason in no_gradient(evidence.program).items():
         if known[name].trainable and name not in assigned:
-            groups[reason].append(name)
+            groups[as_message(reason)].append(name)
     for reason, weights in groups.items():
-        severity: Severity = "error"
-        if reason.startswith("unused"):
-            severity = "warning" if evidence.weights else "error"
-            advice = "Connect the layer to an output that has a loss, or remove it."
-        elif reason.startswith(ASSIGNED):
-            advice = (
-                "`fit` gets no gradient either. If the loss calls a keras.metrics object, use the "
-                "one from keras.losses. Otherwise use the value itself, not the variable's."
-            )
-        elif "stop_gradient" in reason:
-            advice = (
-                "Remove the stop_gradient. If it is meant, set trainable=False on these layers."
-            )
-        else:
-            advice = (
-                "Use a smooth stand-in, such as softmax for argmax, or pass the gradient straight "
-                "through: x + stop_gradient(f(x) - x)."
-            )
+        severity: Severity = "warning" if reason.code == "unused" and evidence.weights else "error"
+        # An unused weight's reason is a label and then the cause.
+        why = Message.of(["unused, as ", *reason.parts[1:]]) if reason.code == "unused" else reason
         yield Finding(
             "no-gradient",
             severity if evidence.of_loss else "note",
             evidence.layers(weights),
-            f"No gradient reaches {counted(len(weights), 'trainable weight')}: "
-            f"{reason.replace(': ', ', as ')}.",
-            advice,
+            f"No gradient reaches {counted(len(weights), 'trainable weight')}: {why}.",
+            _ADVICE.get(reason.code, _ADVICE["step"]),
         )
 
 
