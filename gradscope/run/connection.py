@@ -32,9 +32,8 @@ def import_ray(address: str | None) -> Any:
     try:
         import ray
     except ImportError as error:
-        raise missing_extra(
-            Message("{}", Option("ray" if address else "workers")), "ray", "ray"
-        ) from error
+        option = Message.of([Option("ray" if address else "workers")])
+        raise missing_extra(option, "ray", "ray") from error
     if address and ray.is_initialized():
         if address not in ("auto", ray.get_runtime_context().gcs_address):
             raise GradscopeError(

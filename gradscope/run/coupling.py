@@ -186,9 +186,7 @@ def _in_gradients(engine: Engine, feed: Feed, mixes: Coupling | None) -> Couplin
             return _needs_batch(f"{len(feed)} rows have a finite gradient together, and none alone")
         return None
     # A mask makes rows count unequally, which is no dependence on each other.
-    masked = any(mask_of(output) is not None for output in structure.run.outputs)
-    ignores = any(output.ignore_class is not None for output in engine.signature.outputs)
-    if mixes or random or masked or ignores or not a.any():
+    if mixes or random or has_masks(engine) or not a.any():
         return None
     share = (a @ b) / (a @ a)  # of a row in the batch: 1 for a sum, and 1/N for a mean
     gap = _gap(share * a, b)
@@ -201,6 +199,12 @@ def _in_gradients(engine: Engine, feed: Feed, mixes: Coupling | None) -> Couplin
             "is that of a batch of one. Training follows `aggregate --reduction batch`."
         )
     return None
+
+
+def has_masks(engine: Engine) -> bool:
+    """Whether the loss may leave some of a row's outputs out."""
+    masked = any(mask_of(output) is not None for output in engine.structure.run.outputs)
+    return masked or any(output.ignore_class is not None for output in engine.signature.outputs)
 
 
 def _arrays(tensors: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:

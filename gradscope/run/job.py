@@ -40,6 +40,7 @@ class Job:
     command: ClassVar[str]
     cheaper: ClassVar[str] = Message("Choose fewer rows with {--slice=} or {--sample=}.")
     about_training: ClassVar[bool] = False  # so DATA's training split is meant
+    needs_optimizer: ClassVar[bool] = False
     ignores: ClassVar[tuple[str, ...]] = ("vocabulary",)  # shared options that it has no use for
     program: Program  # the main one, which sets the batch size
 
@@ -53,7 +54,9 @@ class Job:
     def set_up(
         cls, model: Model, data: object, options: Options, arguments: Mapping[str, object]
     ) -> Setup:
-        return Setup(model, data, options, about_training=cls.about_training)
+        return Setup(
+            model, data, options, optimizer=cls.needs_optimizer, about_training=cls.about_training
+        )
 
     def prepare(self, passes: "Passes") -> object:
         """Take any earlier passes. Workers' jobs get what this returns as `prepared`."""

@@ -16,7 +16,8 @@ from gradscope.engine.graphs import rows_of
 from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
 
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 # The position of a batch's first row, that after its last, and what its step gave; in row order.
 Steps = Generator[tuple[int, int, Out], None, None]
 

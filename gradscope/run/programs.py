@@ -22,7 +22,7 @@ def measured_weights(program: Program) -> tuple[str, ...]:
 
 def no_gradient(program: Program) -> dict[str, str]:
     """The other weights, each with its reason."""
-    return program.plan.remarks.no_gradient
+    return dict(program.plan.remarks.no_gradient)
 
 
 def site_shapes(program: Program) -> dict[Place, tf.TensorShape]:
@@ -32,7 +32,7 @@ def site_shapes(program: Program) -> dict[Place, tf.TensorShape]:
 
 def missing_sites(program: Program) -> dict[Place, str]:
     """The other layers and inputs, each with its reason."""
-    return program.plan.remarks.missing
+    return dict(program.plan.remarks.missing)
 
 
 def varying_sites(program: Program) -> list[Place]:

@@ -7,6 +7,8 @@ import numpy as np
 
 from gradscope.store import Key
 
+MOST_ROWS = 100  # that a RowSet lists
+
 
 @dataclass(frozen=True)
 class Reducer:
@@ -144,6 +146,37 @@ class Top(Reducer):
         """The rows and scores of one list."""
         pairs = zip(self.rows[number].tolist(), self.scores[number].tolist(), strict=True)
         return [(row, score) for row, score in pairs if score > floor]
+
+
+@dataclass(frozen=True)
+class RowSet(Reducer):
+    """How many rows there are, and the numbers of the first few."""
+
+    count: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray | list[int]) -> Self:
+        return cls(np.asarray(len(rows)), np.asarray(rows, np.int64)[:MOST_ROWS])
+
+    def merge(self, other: Self) -> Self:
+        rows = np.concatenate([self.rows, other.rows])
+        return type(self)(self.count + other.count, rows[:MOST_ROWS])
+
+    def __len__(self) -> int:
+        return int(self.count)
+
+
+NO_ROWS = RowSet.of([])
+
+
+@dataclass(frozen=True)
+class Extent(Reducer):
+    low: np.ndarray
+    high: np.ndarray
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
 
 
 def merged(totals: Totals, more: Totals) -> Totals:

@@ -27,7 +27,7 @@ from gradscope.run.driver import run
 from gradscope.run.job import Arrays, BatchResult
 from gradscope.run.loop import Loop, data_rows
 from gradscope.run.programs import missing_sites, site_shapes
-from gradscope.run.reducers import Totals
+from gradscope.run.reducers import Extent, RowSet, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Stored, Writer
 
@@ -236,12 +236,13 @@ class Integrated(Moving):
             raise Doubt(_not_converged(batch.index[failed][0], errors[failed][0]))
         out.rows["examples", "baseline_loss"] = path.start.astype(self.dtype)
         out.rows["examples", "completeness_error"] = errors.astype(self.dtype)
-        out.totals["completeness",] = integrated.Completeness.of(errors, movable.batch.index)
+        out.totals["errors",] = Extent(errors.min(), errors.max())
+        out.totals["missed",] = RowSet.of(batch.index[~(errors <= integrated.TOLERANCE)])
         return path.attributions
 
     def finish(self, writer: Writer, totals: Totals) -> None:
-        found = totals["completeness",]
-        writer.record("completeness", {"max_error": found.worst, "rows_missed": found.missed})
+        worst, missed = totals["errors",].high, totals["missed",]
+        writer.record("completeness", {"max_error": worst, "rows_missed": len(missed)})
         start = "the data's mean" if self._mean else "the baseline" if self._given else "zeros"
         if not self._given and (far := far_from_zero(self.setup, self.trial, self.padding)):
             writer.warn(
@@ -255,18 +256,18 @@ class Integrated(Moving):
             start += ", read as token ids where the input is ids"
         writer.note(
             f"Integrated gradients from {start}. An example's values add up to the change in "
-            f"its objective, and the largest error is {100 * found.worst:.3g}%."
+            f"its objective, and the largest error is {100 * worst:.3g}%."
         )
         super().finish(writer, totals)
-        if found.missed:
+        if missed:
             advice = (
                 Message("Leave out {--steps=}, and each row gets as many as it needs.")
                 if self._steps
                 else "Their input or objective is not finite, or the change is too small to judge."
             )
-            rows = listing(found.first_missed) + (" and more" if found.missed > 5 else "")
+            rows = listing(missed.rows[:5]) + (" and more" if len(missed) > 5 else "")
             writer.warn(
-                f"The error is over {integrated.TOLERANCE:.0%} for {found.missed:,} of "
+                f"The error is over {integrated.TOLERANCE:.0%} for {len(missed):,} of "
                 f"{len(self.setup.data):,} examples (rows {rows}). " + advice
             )
 

@@ -6,14 +6,11 @@ rests on the row's own numbers, and no gradient is kept beyond its batch.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
 from gradscope.analysis.attribution.moved import MovableBatch, Points, by_row, row_sums
 from gradscope.run.loop import Rows
-from gradscope.run.reducers import Reducer
 
 TOLERANCE = 0.01
 # A row that misses the aim starts again with the next of these: the pieces to begin with, and the
@@ -131,21 +128,3 @@ class Path:
 
 def _grid(rows: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(rows, len(places)), np.tile(places, len(rows))
-
-
-@dataclass(frozen=True)
-class Completeness(Reducer):
-    """The largest error, and the rows that are over the tolerance."""
-
-    worst: np.ndarray
-    missed: np.ndarray
-    first_missed: np.ndarray  # a few row numbers
-
-    @classmethod
-    def of(cls, errors: np.ndarray, index: np.ndarray) -> Self:
-        missed = index[~(errors <= TOLERANCE)]
-        return cls(np.asarray(errors.max()), np.asarray(len(missed)), missed[:5])
-
-    def merge(self, other: Self) -> Self:
-        first = np.sort(np.concatenate([self.first_missed, other.first_missed]))[:5]
-        return type(self)(np.maximum(self.worst, other.worst), self.missed + other.missed, first)

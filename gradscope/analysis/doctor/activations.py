@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.analysis.doctor.anatomy import RELUS, SQUASHES, Anatomy, maker
-from gradscope.analysis.doctor.tallies import Extent
 from gradscope.engine import graphs
 from gradscope.engine.graphs import Traced
 from gradscope.engine.program import Program
@@ -17,7 +16,7 @@ from gradscope.engine.trace.backward import backward
 from gradscope.models.dialect import is_float
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, Forward, forward
-from gradscope.run.reducers import Sum, Totals, merged
+from gradscope.run.reducers import Extent, Sum, Totals, merged
 from gradscope.store import Key
 
 # Beyond these inputs, the slope is under 1% of its greatest.

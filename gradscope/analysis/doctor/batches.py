@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradscope.analysis.doctor.evidence import Evidence
-from gradscope.analysis.doctor.finding import Finding, counted
-from gradscope.analysis.doctor.tallies import RowSet
+from gradscope.analysis.doctor.finding import Finding
+from gradscope.base.text import counted
 from gradscope.run.loop import one_batch
+from gradscope.run.reducers import RowSet
 
 BATCH_ROWS, MOST_BATCHES = 32, 64
 

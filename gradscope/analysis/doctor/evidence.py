@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradscope.analysis.doctor.activations import Activations
-from gradscope.analysis.doctor.finding import Severity, counted
+from gradscope.analysis.doctor.finding import Severity
 from gradscope.analysis.doctor.operations import Case, OperationTrace
-from gradscope.analysis.doctor.tallies import RowSet
+from gradscope.base.text import counted
 from gradscope.data import Batch, Input, Output, Signature
 from gradscope.engine.program import Program
 from gradscope.engine.trace.objectives import Loss
 from gradscope.models.dialect import is_a
 from gradscope.run.programs import measured_weights
-from gradscope.run.reducers import Totals
+from gradscope.run.reducers import RowSet, Totals
 from gradscope.run.setup import Setup
 
 TRACED_ROWS = 32

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradscope.analysis.doctor.tallies import NO_ROWS, RowSet
 from gradscope.base.errors import listing
 from gradscope.data import Data
+from gradscope.run.reducers import NO_ROWS, RowSet
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = ("error", "warning", "note")
@@ -38,7 +38,3 @@ class Finding:
             "message": self.message,
             "advice": self.advice,
         }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

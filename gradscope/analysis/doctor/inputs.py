@@ -47,11 +47,9 @@ def _fault(
         return (
             f"It looks like unscaled pixels ({values.min():g} to {values.max():g}), and the model "
             "does not rescale them.",
-            (
-                Message(
-                    "If the model was trained on values in 0-1, add {--scale 1/255}. To train it, "
-                    "start it with Rescaling(1/255)."
-                )
+            Message(
+                "If the model was trained on values in 0-1, add {--scale 1/255}. To train it, "
+                "start it with Rescaling(1/255)."
             ),
         )
     sizes = evidence.totals.get(("sizes", "input", spec.name))
@@ -64,11 +62,8 @@ def _fault(
         return (
             "It is scaled twice: its values are at most 1, and the model's Rescaling layer "
             "divides them by over 100 again.",
-            (
-                Message(
-                    "Give the model raw values: leave out {--scale=}, or undo it with {--scale "
-                    "255}."
-                )
+            Message(
+                "Give the model raw values: leave out {--scale=}, or undo it with {--scale 255}."
             ),
         )
     if not spec.rescales and typical > (LARGE_IMAGE if values.ndim >= 4 else LARGE):

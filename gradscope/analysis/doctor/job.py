@@ -1,7 +1,5 @@
 """The pass over the data, which gathers the evidence, and the checks that then judge it."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from gradscope.analysis import describe
@@ -21,7 +19,7 @@ from gradscope.analysis.doctor.activations import Activations, relative_logs
 from gradscope.analysis.doctor.doubt import as_result
 from gradscope.analysis.doctor.evidence import Evidence, float_arrays, row_sizes
 from gradscope.analysis.doctor.finding import SEVERITIES
-from gradscope.analysis.doctor.tallies import MOST_ROWS, RowSet, histogram
+from gradscope.analysis.doctor.tallies import histogram
 from gradscope.analysis.samples import keep_samples
 from gradscope.base.errors import Doubt
 from gradscope.base.messages import as_message
@@ -33,7 +31,7 @@ from gradscope.models.patterns import choose_weights
 from gradscope.run.driver import run
 from gradscope.run.job import BatchResult, Job
 from gradscope.run.programs import measured_weights
-from gradscope.run.reducers import Size, Sum, Top, Totals
+from gradscope.run.reducers import MOST_ROWS, RowSet, Size, Sum, Top, Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Stored, Writer
 
@@ -55,19 +53,14 @@ def compute(model: Model, data: object, options: Options) -> Stored:
 
 class Doctor(Job):
     command, ignores = "doctor", ()
-
-    @classmethod
-    def set_up(
-        cls, model: Model, data: object, options: Options, arguments: Mapping[str, object]
-    ) -> Setup:
-        return Setup(model, data, options, optimizer=True, about_training=True)
+    about_training = needs_optimizer = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         engine, frozen = self.engine, setup.options["include_frozen"]
         # A model that is wholly frozen is a finding here, where other commands refuse it.
-        self.all_frozen = not frozen and not any(w.trainable for w in engine.names.weights.values())
-        chosen, self._left_out = choose_weights(engine.names, None, frozen or self.all_frozen)
+        all_frozen = not frozen and not any(w.trainable for w in engine.names.weights.values())
+        chosen, self._left_out = choose_weights(engine.names, None, frozen or all_frozen)
         self.program = setup.program(Request(chosen, frozenset(["norms"])), by_batch=True)
         self.needs_batch = bool((found := setup.coupling(self.program)) and found.needs_batch)
         self.weights = measured_weights(self.program)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from gradscope.analysis.doctor.anatomy import Anatomy, maker
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity
-from gradscope.analysis.doctor.tallies import Extent
 from gradscope.base.messages import Message
 from gradscope.data import Output
 from gradscope.models.dialect import logits_of
+from gradscope.run.reducers import Extent
 
 if TYPE_CHECKING:
     import tensorflow as tf

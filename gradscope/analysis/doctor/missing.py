@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradscope.analysis.doctor.evidence import Evidence
-from gradscope.analysis.doctor.finding import Finding, Severity, counted
+from gradscope.analysis.doctor.finding import Finding, Severity
 from gradscope.base.messages import Message, as_message
+from gradscope.base.text import counted
 from gradscope.engine.trace.writes import Writes
 from gradscope.run.programs import no_gradient
 

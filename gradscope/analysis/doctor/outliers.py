@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from gradscope.analysis.doctor.evidence import Evidence, float_arrays, row_sizes
 from gradscope.analysis.doctor.finding import Finding
-from gradscope.analysis.doctor.tallies import RowSet, quantile
+from gradscope.analysis.doctor.tallies import quantile
+from gradscope.run.reducers import RowSet
 
 ENOUGH_ROWS = 16
 OVER_MEDIAN, OVER_MEAN, ODD_VALUES = 10, 5, 25

@@ -108,7 +108,7 @@ def _advice(trials: list[Trial], scale: float) -> str:
 def _rate(trials: Trials, own: Trial) -> str:
     return (
         f"{type(trials.optimizer).__name__}'s learning rate of "
-        f"{'up to ' * trials.scheduled}{own.rate:.3g}"
+        f"{'up to ' if trials.scheduled else ''}{own.rate:.3g}"
     )
 
 

@@ -1,45 +1,10 @@
-"""Summaries of a fixed size, so that memory does not grow with the data."""
-
-from dataclasses import dataclass
-from typing import Self
+"""Quantiles from counts, so that memory does not grow with the data."""
 
 import numpy as np
 
-from gradscope.run.reducers import Reducer, Sum
+from gradscope.run.reducers import Sum
 
-MOST_ROWS = 100
 _EDGES = np.logspace(-46, 46, 92 * 32 + 1)  # 7% apart, over the whole range of float32
-
-
-@dataclass(frozen=True)
-class RowSet(Reducer):
-    """How many rows there are, and the numbers of the first few."""
-
-    count: np.ndarray
-    rows: np.ndarray
-
-    @classmethod
-    def of(cls, rows: np.ndarray | list[int]) -> Self:
-        return cls(np.asarray(len(rows)), np.asarray(rows, np.int64)[:MOST_ROWS])
-
-    def merge(self, other: Self) -> Self:
-        rows = np.concatenate([self.rows, other.rows])
-        return type(self)(self.count + other.count, rows[:MOST_ROWS])
-
-    def __len__(self) -> int:
-        return int(self.count)
-
-
-NO_ROWS = RowSet.of([])
-
-
-@dataclass(frozen=True)
-class Extent(Reducer):
-    low: np.ndarray
-    high: np.ndarray
-
-    def merge(self, other: Self) -> Self:
-        return type(self)(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
 
 
 def histogram(values: np.ndarray) -> Sum:

@@ -7,9 +7,10 @@ import numpy as np
 from gradscope.analysis.doctor.activations import Gate
 from gradscope.analysis.doctor.anatomy import RELUS
 from gradscope.analysis.doctor.evidence import Evidence
-from gradscope.analysis.doctor.finding import Finding, Severity, counted
-from gradscope.analysis.doctor.tallies import Extent
+from gradscope.analysis.doctor.finding import Finding, Severity
 from gradscope.base.errors import listing
+from gradscope.base.text import counted
+from gradscope.run.reducers import Extent
 
 ENOUGH_ROWS = 32
 MOSTLY_DEAD, MANY_DEAD = 0.9, 0.5

@@ -7,9 +7,10 @@ import numpy as np
 
 from gradscope.analysis.doctor.blockage import Blockage, find_blockage
 from gradscope.analysis.doctor.evidence import Evidence
-from gradscope.analysis.doctor.finding import Finding, Severity, counted
-from gradscope.analysis.doctor.tallies import NO_ROWS, RowSet
-from gradscope.models.dialect import mask_of
+from gradscope.analysis.doctor.finding import Finding, Severity
+from gradscope.base.text import counted
+from gradscope.run.coupling import has_masks
+from gradscope.run.reducers import NO_ROWS, RowSet
 
 FITTED = 1e-3  # a row with a smaller loss has nothing left to teach
 _VOTES = 5  # rows traced to name the reason for a weight
@@ -74,7 +75,8 @@ def _rows(evidence: Evidence) -> Iterator[Finding]:
             "Nothing, if they are meant to be left out.",
             rows,
         )
-    for kind in ("stuck", "lossless") if _has_masks(evidence) else ("stuck",):
+    # With masks, a loss of zero can mean that nothing was counted, rather than a perfect fit.
+    for kind in ("stuck", "lossless") if has_masks(evidence.engine) else ("stuck",):
         found = evidence.by_cause(totals[kind,], lambda case: find_blockage(case, evidence.weights))
         for blockage, rows, remark in found:
             if kind == "lossless" and blockage.kind != "masked":
@@ -90,11 +92,3 @@ def _rows(evidence: Evidence) -> Iterator[Finding]:
                 blockage.advice,
                 rows,
             )
-
-
-def _has_masks(evidence: Evidence) -> bool:
-    """Whether a loss of zero can mean that nothing was counted, rather than a perfect fit."""
-    engine = evidence.engine
-    return any(mask_of(output) is not None for output in engine.structure.run.outputs) or any(
-        output.ignore_class is not None for output in engine.signature.outputs
-    )

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 import tensorflow as tf
 
-from gradscope.analysis.influence.inner import Form, dense_rows
+from gradscope.analysis.influence.inner import RowGradients, dense_rows
 from gradscope.data import Batch
 from gradscope.engine.curvature.products import columns, width
 from gradscope.engine.factors.terms import Outer, Scattered
@@ -170,13 +170,13 @@ def approximations(fitted: Arrays) -> dict[str, list[str]]:
     return found
 
 
-def forms(results: Results) -> dict[str, Form]:
+def forms(results: Results) -> dict[str, RowGradients]:
     return {**results.per_example, **results.factors}
 
 
 def rotated(
-    form: Form, bases: Mapping[tuple[str, ...], np.ndarray], name: str, back: bool = False
-) -> Form:
+    form: RowGradients, bases: Mapping[tuple[str, ...], np.ndarray], name: str, back: bool = False
+) -> RowGradients:
     left, right = (bases.get((side, name)) for side in _SIDES)
 
     def turned(values: np.ndarray, basis: np.ndarray | None) -> np.ndarray:
@@ -193,19 +193,19 @@ def rotated(
     return turned(form, right)
 
 
-def _shaped(form: Form, like: np.ndarray) -> Form:
+def _shaped(form: RowGradients, like: np.ndarray) -> RowGradients:
     """Rows of another length may have come formed."""
     return form.reshape(-1, *like.shape) if isinstance(form, np.ndarray) else form
 
 
-def _factors(form: Form) -> dict[str, np.ndarray]:
+def _factors(form: RowGradients) -> dict[str, np.ndarray]:
     """A lookup's left factor is one-hot, so its covariance is diagonal already."""
     if isinstance(form, Outer):
         return {"left": form.left, "right": form.right}
     return {"right": form.values} if isinstance(form, Scattered) else {}
 
 
-def _squares(form: Form) -> np.ndarray:
+def _squares(form: RowGradients) -> np.ndarray:
     """The sum over rows of their gradients' squares: a matrix, where there are factors."""
     match form:
         case Scattered(ids, values, size):
@@ -217,7 +217,7 @@ def _squares(form: Form) -> np.ndarray:
     return total.reshape(form.sizes[1:]) if isinstance(form, Outer) else total
 
 
-def _blocks(form: Form) -> Iterator[np.ndarray]:
+def _blocks(form: RowGradients) -> Iterator[np.ndarray]:
     if not isinstance(form, Outer):
         yield dense_rows(form)
         return

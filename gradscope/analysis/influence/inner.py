@@ -7,7 +7,7 @@ from gradscope.engine.factors.terms import Outer, Scattered
 from gradscope.engine.graphs import map_tensors
 from gradscope.engine.request import Results
 
-Form = np.ndarray | Outer | Scattered
+RowGradients = np.ndarray | Outer | Scattered
 
 
 def inner_products(queries: Results, rows: Results) -> np.ndarray:
@@ -15,14 +15,14 @@ def inner_products(queries: Results, rows: Results) -> np.ndarray:
     if queries.projected is not None and rows.projected is not None:
         return np.asarray(queries.projected @ rows.projected.T)
     total = np.zeros((len(queries.loss), len(rows.loss)))
-    others: dict[str, Form] = {**rows.per_example, **rows.factors}
+    others: dict[str, RowGradients] = {**rows.per_example, **rows.factors}
     for name, query in {**queries.per_example, **queries.factors}.items():
         if name in others:
             total += _of_weight(query, others[name])
     return total
 
 
-def _of_weight(a: Form, b: Form) -> np.ndarray:
+def _of_weight(a: RowGradients, b: RowGradients) -> np.ndarray:
     if isinstance(a, Scattered) and isinstance(b, Scattered):
         return _of_tables(a, b)
     if isinstance(a, Outer) and isinstance(b, Outer):
@@ -60,7 +60,7 @@ def _of_tables(a: Scattered, b: Scattered) -> np.ndarray:
     return np.where(np.outer(*finite), total, np.nan)
 
 
-def dense_rows(form: Form) -> np.ndarray:
+def dense_rows(form: RowGradients) -> np.ndarray:
     """(N, the weight's size)."""
     if isinstance(form, Outer):
         form = (

@@ -8,7 +8,7 @@ import keras
 
 from gradscope.analysis.training.history import History
 from gradscope.analysis.training.logbook import Logbook, Start
-from gradscope.analysis.training.place import Place
+from gradscope.analysis.training.place import Destination
 from gradscope.analysis.training.probe import Probe
 from gradscope.analysis.training.stepping import own_random_state
 from gradscope.base.errors import GradscopeError
@@ -131,7 +131,7 @@ class GradientLogger(Keras2Callback, keras.callbacks.Callback):
             "reduction": self._reduction,
         }
         history = History(self._entries, self._options["seed"])
-        place = Place(output) if (output := self._options["output"]) else None
+        place = Destination(output) if (output := self._options["output"]) else None
         self._step, self._logbook = 0, Logbook(history, self._log_dir, place, arguments)
 
     def _start(self, epoch: int) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import h5py
 import numpy as np
 
-from gradscope.analysis.training.place import Place
+from gradscope.analysis.training.place import Destination
 from gradscope.store import Key
 from gradscope.store.layout import to_path
 from gradscope.store.target import writing
@@ -19,7 +19,7 @@ _CHUNK_ROWS = 64
 
 
 class GrowingFile:
-    def __init__(self, place: Place, keys: Sequence[Key]) -> None:
+    def __init__(self, place: Destination, keys: Sequence[Key]) -> None:
         """Take over a finished result, whose datasets under `keys` will get more rows."""
         self._place, path = place, place.path
         # A name of its own instead of a lock, which an interrupted `fit` would never release.

@@ -11,7 +11,7 @@ from gradscope.analysis.training.earlier import Earlier, read_earlier
 from gradscope.analysis.training.events import Events
 from gradscope.analysis.training.growing import GrowingFile
 from gradscope.analysis.training.history import History, Row
-from gradscope.analysis.training.place import Place
+from gradscope.analysis.training.place import Destination
 from gradscope.analysis.training.probe import Probe
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import with_keywords
@@ -40,7 +40,7 @@ class Logbook:
         self,
         history: History,
         log_dir: str | None,
-        place: Place | None,
+        place: Destination | None,
         arguments: dict[str, object],
     ) -> None:
         self._history, self._log_dir, self._arguments = history, log_dir, arguments

@@ -9,7 +9,7 @@ from pathlib import Path
 from gradscope.store.target import writing
 
 
-class Place:
+class Destination:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = self.asked = Path(path).expanduser().absolute()
         self._mark: tuple[int, ...] | None = None  # of the file as this logger left it
