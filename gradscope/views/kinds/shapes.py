@@ -45,9 +45,9 @@ class Shapes(View):
         if marks:
             yield Text()
         if sizes := self.result.records.get("sizes"):
-            said = "Per-example gradients of {} would take {}, or {} with {--store norms}."
+            said = f"Per-example gradients of {counted(sizes['rows'], 'example')} would take "
             taken = size_text(sizes["full_bytes"]), size_text(sizes["norms_bytes"])
-            yield Text(Message(said, counted(sizes["rows"], "example"), *taken))
+            yield Text(said + Message("{}, or {} with {--store norms}.", *taken))
 
     def sections(self) -> Iterator[Block]:
         yield Section("Shapes", "", list(self.table()))

@@ -1,14 +1,12 @@
 """Where a report may go, and writing it there in one step."""
 
-import os
-import secrets
 from pathlib import Path
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
 from gradscope.store.reader import is_result
 from gradscope.store.result import Stored, sources
-from gradscope.store.target import check_place, writing
+from gradscope.store.target import check_place, replacing, writing
 
 # Every report starts so, which is how an earlier one is told from the user's own page.
 OPENING = (
@@ -36,15 +34,5 @@ def check(path: Path, results: list[Stored], force: bool) -> None:
 
 
 def save(path: Path, page: str) -> None:
-    final = Path(os.path.realpath(path))
-    draft = final.with_name(f".gradscope-{secrets.token_hex(8)}.html")
-    with writing(path):
-        file = draft.open("xb")
-        try:
-            with file:
-                file.write(page.encode())
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, final)
-        finally:
-            draft.unlink(missing_ok=True)
+    with writing(path), replacing(path, sync=True) as file:
+        file.write(page.encode())
