@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from gradscope.base.errors import GradscopeError, listing
-from gradscope.models.failures import reading
+from gradscope.base.errors import listing
+from gradscope.models.failures import Failed, reading
 from gradscope.models.loading.saved import Saved
 from gradscope.models.loading.unset import all_set
 from gradscope.models.runtime import import_tensorflow
@@ -30,9 +30,9 @@ def load_checkpoint(model: "keras.Model", saved: Saved) -> None:
     if not fitting:
         raise failure
     if len(fitting) > 1:
-        raise GradscopeError(
-            f"{saved.path} holds several models that fit: {listing(fitting)}.\n"
-            "Restore the one you mean, and save it alone with model.save_weights()."
+        raise Failed(
+            f"{saved.path} holds several models that fit: {listing(fitting)}.",
+            "Restore the one you mean, and save it alone with model.save_weights().",
         )
     _restore(model, saved, fitting[0], keys, keep=True)
 
