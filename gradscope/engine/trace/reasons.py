@@ -8,7 +8,6 @@ from gradscope.engine.trace.writes import Writes
 from gradscope.models.dialect import is_float
 from gradscope.models.forward import Forward
 
-ASSIGNED = "cut by an assignment to a variable, such as a metric's,"
 _CUTS = {
     "StopGradient": "stop_gradient",
     "ArgMax": "argmax",
@@ -29,7 +28,8 @@ def why_none(
         return unused("the forward pass never reads it")
     between = graphs.downstream(sources) & graphs.upstream([value])
     if not between and (op := _assignment_between(run, sources, value)):
-        return Message("{} {}", ASSIGNED, _where(run, op), code="assigned")
+        cause = f"an assignment to a variable, such as a metric's, {_where(run, op)}"
+        return _cut(cause, "assigned")
     if not between:
         return unused("nothing that it feeds reaches the objective")
     own = {source.op for source in sources}
