@@ -2,6 +2,7 @@
 
 import ast
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,16 @@ def strings(node, template=False):
 
 
 def flags(source):
-    texts = strings(ast.parse(source))
+    tree = ast.parse(source)
+    for node in ast.walk(tree):  # a template may be named on the line before its use
+        body = getattr(node, "body", None)
+        for first, second in pairwise(body if isinstance(body, list) else ()):
+            match first:
+                case ast.Assign([ast.Name(name)]) if re.search(
+                    rf"Message\({name}\b", ast.unparse(second)
+                ):
+                    first.value = ast.Call(ast.Name("Message"), [first.value], [])
+    texts = strings(tree)
     return [(line, f) for line, t in texts for f in FLAG.findall(STYLE.sub("", COMMAND.sub("", t)))]
 
 
@@ -51,6 +61,7 @@ def flags(source):
         ('x = "Add {--trust}."', ["--trust"]),
         ('x = Message("Add {--trust} or --force {}", "--x")', ["--force", "--x"]),
         ('x = Message("{--x KEY}" if one else "{--slice 0:{}}")', []),
+        ('a = "{--x=}"\ny = Message(a)\nb = "{--y=}"\nprint(b)', ["--y"]),
         ('x = f"Run `gradscope show {path} --csv`."', []),
         ('"""For --of."""\nHELP = "gradscope rank --top 3"', []),
     ],
