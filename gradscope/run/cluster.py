@@ -85,7 +85,7 @@ def shares(nodes: list[dict[str, float]], options: Options) -> tuple[int, int, f
     nodes = [node for node in nodes if node.get("CPU", 0) >= 1]
     nodes = [node for node in nodes if node.get("GPU")] or nodes
     if not nodes:
-        raise Stopped("the Ray cluster has no cores.\nAdd a node with: ray start --address ...")
+        raise Stopped("the Ray cluster has no cores.\nAdd a node with `ray start --address ...`.")
     sizes = [int(node["CPU"]) for node in nodes]
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     usual = sum(gpus) or sum(size // min(_DEFAULT_CORES, *sizes) for size in sizes)

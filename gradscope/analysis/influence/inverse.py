@@ -147,8 +147,12 @@ class BySolving(Inverse):
         try:
             return state | {("factor",): scipy.linalg.cholesky(matrix.T, True, overwrite_a=True)}
         except ValueError as error:
-            text = "the curvature is not positive with {--damping {:.3g}}. Give a larger one."
-            raise GradscopeError(Message(text, state["damping",])) from error
+            raise GradscopeError(
+                Message(
+                    "the curvature is not positive with {--damping {:.3g}}. Give a larger one.",
+                    state["damping",],
+                )
+            ) from error
 
     def _solved(self, results: Results) -> dict[str, np.ndarray]:
         forms = ekfac.forms(results)
@@ -188,8 +192,6 @@ def _damped(damping: float | None, mean: float) -> Arrays:
     if not np.isfinite(mean):
         raise not_finite()
     if not (damping or mean > 0):
-        text = (
-            "G's mean eigenvalue is not above zero, so it suggests no damping. Give {--damping=}."
-        )
-        raise GradscopeError(Message(text))
+        seen = "G's mean eigenvalue is not above zero, so it suggests no damping."
+        raise GradscopeError(Message("{} Give {--damping=}.", seen))
     return {("damping",): np.array(damping or DAMPING * mean)}
