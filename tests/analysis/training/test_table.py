@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gradscope.store import Writer
-from gradscope.views.history import change, sparkline
+from gradscope.views.kinds.history import change, sparkline
 from gradscope.views.results import print_result
 
 
@@ -49,7 +49,7 @@ def test_a_long_table_keeps_what_stands_out(capsys, monkeypatch):
     ],
 )
 def test_sparklines(values, bars):
-    assert sparkline(np.array(values, float), 4).plain == bars
+    assert "".join(sparkline(np.array(values, float), 4)) == bars
 
 
 @pytest.mark.parametrize(
