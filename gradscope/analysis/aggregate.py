@@ -45,14 +45,12 @@ class Aggregate(Job):
         )
         self.needs_batch = bool((found := setup.coupling(self.program)) and found.needs_batch)
         if found and found.size not in (None, len(setup.data)):
-            raise GradscopeError(
-                Message(
-                    "the model is written for batches of exactly {} rows, and this one has {:,}.\n"
-                    "Choose that many, as with {--slice 0:{}}.",
-                    found.size,
-                    len(setup.data),
-                    found.size,
-                )
+            raise GradscopeError.of(
+                "the model is written for batches of exactly {} rows, and this one has {:,}.\n"
+                "Choose that many, as with {--slice 0:{}}.",
+                found.size,
+                len(setup.data),
+                found.size,
             )
 
     def feed(self, batch: Batch) -> Feed:

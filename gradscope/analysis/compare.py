@@ -41,10 +41,8 @@ class Compare(Job):
         )
         self.groups = list(self.outputs) or self._groups()
         if len(self.groups) < 2:
-            raise GradscopeError(
-                Message(
-                    "{--by {}} gives one group in these rows, so there is nothing to compare.", by
-                )
+            raise GradscopeError.of(
+                "{--by {}} gives one group in these rows, so there is nothing to compare.", by
             )
         if (size := 2 * len(self.groups) * self.weight_bytes()) > MOST_BYTES:
             raise GradscopeError(
@@ -98,8 +96,8 @@ class Compare(Job):
     def _outputs(self, weights: tuple[str, ...]) -> dict[str, Program]:
         objective = self.engine.objective
         if not isinstance(objective, Loss) or objective.own or sum(map(bool, objective.losses)) < 2:
-            raise GradscopeError(
-                Message("{--by output} needs a model compiled with losses for several outputs.")
+            raise GradscopeError.of(
+                "{--by output} needs a model compiled with losses for several outputs."
             )
         return {
             output.name: self.setup.program(Request(weights, frozenset(["sum"]), output=position))
@@ -112,12 +110,10 @@ class Compare(Job):
             return groups.take(rows)
         labels = self.setup.predictions.labels(self.setup.data, rows)
         if not all(isinstance(label, int | str) for label in labels):
-            raise GradscopeError(
-                Message(
-                    "{--by class} needs a classifier, and labels with one class a row that are "
-                    "numbered as the model's. {--classes=} gives that order.\n"
-                    "Or use {--by output}, or name a column or an array of groups."
-                )
+            raise GradscopeError.of(
+                "{--by class} needs a classifier, and labels with one class a row that are "
+                "numbered as the model's. {--classes=} gives that order.\n"
+                "Or use {--by output}, or name a column or an array of groups."
             )
         return np.array(list(map(str, labels)), object)
 
@@ -127,9 +123,7 @@ class Compare(Job):
         for start in range(0, len(index), 10 * MOST_GROUPS):
             found.update(self._members(index[start : start + 10 * MOST_GROUPS]))
             if len(found) > MOST_GROUPS:
-                raise GradscopeError(
-                    Message("{--by {}} gives over {:,} groups.", self.by, MOST_GROUPS)
-                )
+                raise GradscopeError.of("{--by {}} gives over {:,} groups.", self.by, MOST_GROUPS)
         names = self.setup.data.class_names if self.by == "class" else None
         order = {name: place for place, name in enumerate(names or ())}
         return sorted(found, key=lambda g: (order.get(g, int(g) if g.isdecimal() else np.inf), g))

@@ -42,10 +42,8 @@ def compute(
         chosen, reasons = choose_weights(engine.names, weights, setup.options["include_frozen"])
         reasons |= no_gradient(setup.program(Request(chosen)))
         if not (chosen := tuple(name for name in chosen if name not in reasons)):
-            raise GradscopeError(
-                Message(
-                    "none of the chosen weights has a gradient. Choose others with {--weights=}."
-                )
+            raise GradscopeError.of(
+                "none of the chosen weights has a gradient. Choose others with {--weights=}."
             )
         operator = operator_for(setup, chosen, matrix, "Curvature")
         estimates = traces(operator, seed)
@@ -157,9 +155,7 @@ def _stability(setup: Setup, operator: Operator, weights: Patterns) -> dict[str,
         memory = machine.available_memory() // 4 if device.on_cpu() else device.memory()
         most = max(1, memory // (working_bytes(operator.program.plan) + 1))
         if len(setup.data) > most:
-            raise GradscopeError(
-                Message("the rows are too many for one batch. Use {--sample {}}.", most)
-            )
+            raise GradscopeError.of("the rows are too many for one batch. Use {--sample {}}.", most)
         with one_batch("the limit", len(setup.data)):
             largest = sharpness(setup.engine, setup.whole(), setup.options["seed"])
     except GradscopeError as error:  # the eigenvalues that were asked for are still right
@@ -190,7 +186,7 @@ def _why_no_limit(setup: Setup, weights: Patterns) -> str | None:
         return Message("training descends the loss, and {--of=} chose something else.")
     if not step and losses.overrides(model, "train_step"):
         return Message("the model has its own train_step. For that, use {--of step}.")
-    if step and (len(step.descents) > 1 or step.again or step.changed):
+    if step and (len(step.tasks) > 1 or step.again or step.changed):
         return "the train_step does not simply descend one loss."
     if any(weight.constraint for weight in model.trainable_weights):
         return "a constraint moves some weights after each step."

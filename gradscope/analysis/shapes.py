@@ -9,8 +9,8 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.options import Model, Options, Patterns
 from gradscope.data import Batch
 from gradscope.engine.request import Request
+from gradscope.engine.trace.batch import BatchGradients
 from gradscope.engine.trace.objectives import NoLoss
-from gradscope.engine.trace.whole import Whole
 from gradscope.models.failures import ModelFailed
 from gradscope.models.patterns import choose_weights
 from gradscope.run.loop import Loop, data_rows
@@ -27,8 +27,8 @@ def compute(model: Model, data: object, options: Options, weights: Patterns) -> 
         if data is not None:
             raise
         raise GradscopeError(
-            f"{error.seen}\nThose rows were made up, as there is no data. If the model needs other "
-            "sizes or values, give DATA: a few real rows are enough."
+            error.seen + "\nThose rows were made up, as there is no data. If the model needs "
+            "other sizes or values, give DATA: a few real rows are enough."
         ) from error
 
 
@@ -65,7 +65,7 @@ def _entries(setup: Setup, patterns: Patterns, writer: Writer, real: bool) -> li
         writer.warn(found.warning)
     reasons |= no_gradient(program)
 
-    def together(batch: Batch) -> tuple[int, Whole]:
+    def together(batch: Batch) -> tuple[int, BatchGradients]:
         try:
             return len(batch), engine.as_one_batch(chosen, engine.feed(batch))
         except ModelFailed:

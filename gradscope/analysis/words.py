@@ -49,8 +49,8 @@ def vocabularies(setup: Setup) -> dict[str, Vocabulary]:
         if is_a((call := structure.run.calls[encoding.layer][encoding.number]).layer, "Embedding")
     }
     if given is not None and not calls:
-        raise GradscopeError(
-            Message("{--vocabulary=} names token ids, and no input goes into an Embedding.")
+        raise GradscopeError.of(
+            "{--vocabulary=} names token ids, and no input goes into an Embedding."
         )
     tokenizer = getattr(getattr(setup.opened.model, "preprocessor", None), "tokenizer", None)
     if given is not None:

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from gradscope.api.declaring import carry_out, command
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
 from gradscope.base.options import Flag, Model, Options, Weights
 
 if TYPE_CHECKING:
@@ -37,8 +36,8 @@ def compare(
         by: The groups: the labels' classes (default), the model's losses, or a column or array.
     """
     if not (by and isinstance(by, str)):
-        raise GradscopeError(
-            Message("{--by=} must be class, output, or the name of a column or an array.")
+        raise GradscopeError.of(
+            "{--by=} must be class, output, or the name of a column or an array."
         )
     from gradscope.analysis.compare import Compare
 

@@ -5,17 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from gradscope.api.declaring import carry_out, command
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
-from gradscope.base.options import (
-    Count,
-    Flag,
-    Influence,
-    Keys,
-    Model,
-    Options,
-    Rows,
-    Weights,
-)
+from gradscope.base.options import Count, Flag, Influence, Keys, Model, Options, Rows, Weights
 
 if TYPE_CHECKING:
     from gradscope.api.result import Result
@@ -37,7 +27,7 @@ Damping = Annotated[float | None, Flag("NUMBER", above=0)]
 
 def check_damping(method: str, damping: float | None) -> None:
     if method == "dot" and damping is not None:
-        raise GradscopeError(Message("{--damping=} needs {--method ekfac} or {--method cg}."))
+        raise GradscopeError.of("{--damping=} needs {--method ekfac} or {--method cg}.")
 
 
 def _existing(path: str) -> str:
@@ -89,8 +79,8 @@ def influence(
         raise GradscopeError("there is no query. Give the rows to explain as query=(x, y).")
     check_damping(method, damping)
     if method != "dot" and project:
-        raise GradscopeError(
-            Message("{--project=} cannot be used with {--method {}}. Leave it out.", method)
+        raise GradscopeError.of(
+            "{--project=} cannot be used with {--method {}}. Leave it out.", method
         )
     from gradscope.analysis.influence import influence as job
     from gradscope.analysis.influence.scoring import with_checkpoints

@@ -5,13 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Unpack
 
 from gradscope.api.declaring import carry_out, command
-from gradscope.base.options import (
-    Attribution,
-    Count,
-    Flag,
-    Model,
-    Options,
-)
+from gradscope.base.options import Attribution, Count, Flag, Model, Options
 
 if TYPE_CHECKING:
     from gradscope.api.result import Result

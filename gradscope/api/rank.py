@@ -5,17 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 from gradscope.api.declaring import carry_out, command
 from gradscope.api.influence import Damping, check_damping
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
-from gradscope.base.options import (
-    Count,
-    Flag,
-    Influence,
-    Keys,
-    Model,
-    Options,
-    Ranking,
-    Weights,
-)
+from gradscope.base.options import Count, Flag, Influence, Keys, Model, Options, Ranking, Weights
 
 if TYPE_CHECKING:
     from gradscope.api.result import Result
@@ -61,16 +51,12 @@ def rank(
     by = by or ("norm" if checkpoints is None and method == "dot" else "self-influence")
     check_damping(method, damping)
     if by != "self-influence" and method != "dot":
-        raise GradscopeError(
-            Message("{--method {}} gives self-influence. Leave out {--by=}.", method)
-        )
+        raise GradscopeError.of("{--method {}} gives self-influence. Leave out {--by=}.", method)
     if by != "self-influence" and checkpoints is not None:
-        raise GradscopeError(
-            Message(
-                "{--by {}} uses the model's own weights, not {--checkpoints=}.\n"
-                "Use {--by self-influence}.",
-                by,
-            )
+        raise GradscopeError.of(
+            "{--by {}} uses the model's own weights, not {--checkpoints=}.\n"
+            "Use {--by self-influence}.",
+            by,
         )
     from gradscope.analysis.influence.rank import Rank
     from gradscope.analysis.influence.scoring import with_checkpoints

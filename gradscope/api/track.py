@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from gradscope.api.declaring import carry_out, command
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
 from gradscope.base.options import Flag, Keys, Model, Of, Options, Reduction, Weights
 
 if TYPE_CHECKING:
@@ -48,13 +47,13 @@ def track(
         reduction: As in aggregate. Default: mean.
     """
     if (steps is None) == (checkpoints is None):
-        raise GradscopeError(Message("give either {--steps K} or {--checkpoints GLOB}."))
+        raise GradscopeError.of("give either {--steps K} or {--checkpoints GLOB}.")
     if steps and not Of(options.get("of") or "loss").is_loss:
-        raise GradscopeError(
-            Message("{--steps=} follows the loss. Leave out {--of=}, or use {--checkpoints=}.")
+        raise GradscopeError.of(
+            "{--steps=} follows the loss. Leave out {--of=}, or use {--checkpoints=}."
         )
     if learning_rate and not steps:
-        raise GradscopeError(Message("{--learning-rate=} is for {--steps=}."))
+        raise GradscopeError.of("{--learning-rate=} is for {--steps=}.")
     from gradscope.analysis.training.track import compute
 
     return carry_out(track, compute, locals())

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Self
 
 from gradscope.base.messages import Message, Option, as_message, with_keywords
 
@@ -10,6 +11,11 @@ class GradscopeError(Exception):
     """The call, a file or the disk is at fault. The message names the cause and the fix."""
 
     for_python = False  # once it has left a public function, it names keywords and not flags
+
+    @classmethod
+    def of(cls, template: str, *values: object) -> Self:
+        """With a `Message`, whose template may name options."""
+        return cls(Message(template, *values))
 
     @property
     def message(self) -> Message:

@@ -74,7 +74,7 @@ class Flag:
             wanted = f"{'whole number' if whole else 'number'} from {self.least:g} up"
         else:
             return
-        raise GradscopeError(Message("{} must be a {}, not {!r}.", Option(name), wanted, value))
+        raise GradscopeError.of("{} must be a {}, not {!r}.", Option(name), wanted, value)
 
 
 Count = Flag("K", least=1)

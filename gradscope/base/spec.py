@@ -6,7 +6,6 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from gradscope.base.errors import GradscopeError, check_choice
-from gradscope.base.messages import Message
 from gradscope.base.options import Reduction
 
 LossKind = Literal["sparse", "categorical", "binary", "elementwise", "other"]
@@ -77,6 +76,6 @@ class Batch:
 def check_reduction(reduction: str, clipped: bool = False) -> None:
     check_choice("reduction", reduction, get_args(Reduction))
     if clipped and reduction == "batch":
-        raise GradscopeError(
-            Message("{--clip=} needs the examples' own gradients. Use {--reduction mean} or sum.")
+        raise GradscopeError.of(
+            "{--clip=} needs the examples' own gradients. Use {--reduction mean} or sum."
         )

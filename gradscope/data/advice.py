@@ -5,7 +5,7 @@ import numpy as np
 from gradscope.base.messages import Message
 from gradscope.base.spec import Input, Output
 from gradscope.data.arrays import is_float, is_text
-from gradscope.data.log import Place
+from gradscope.data.log import Excerpt
 
 
 def pixel_warning(spec: Input, values: np.ndarray) -> str | None:
@@ -51,12 +51,12 @@ def logits_warning(output: Output) -> str | None:
     return None
 
 
-def warn_non_finite(values: np.ndarray, place: Place) -> None:
+def warn_non_finite(values: np.ndarray, excerpt: Excerpt) -> None:
     if is_float(values.dtype) and not (finite := np.isfinite(values)).all():
-        place.log.warn(
-            f"{place.label} holds non-finite values (NaN or infinity), first seen in row "
-            f"{place.first(~finite)}. Gradients that depend on them will not be finite.",
-            topic=f"non-finite {place.label}",
+        excerpt.log.warn(
+            f"{excerpt.label} holds non-finite values (NaN or infinity), first seen in row "
+            f"{excerpt.first(~finite)}. Gradients that depend on them will not be finite.",
+            topic=f"non-finite {excerpt.label}",
         )
 
 

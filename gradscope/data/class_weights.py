@@ -58,7 +58,7 @@ def class_weighted(
 
 
 def _refused(why: str) -> GradscopeError:
-    return GradscopeError(Message("{--class-weight=} {}", why))
+    return GradscopeError.of("{--class-weight=} {}", why)
 
 
 def _classes(labels: np.ndarray) -> np.ndarray:

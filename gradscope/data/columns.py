@@ -32,8 +32,8 @@ class Columns(Contents, Grid):
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         options, labelled = self.options, [spec for spec in outputs if spec.loss]
         if options.split:
-            raise GradscopeError(
-                Message("{} is one table, with no splits. Use {--slice=} instead.", self.name)
+            raise GradscopeError.of(
+                "{} is one table, with no splits. Use {--slice=} instead.", self.name
             )
         y_files = [item for item in options.y if self._is_file(item)]
         weight = options.sample_weight

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
 from gradscope.base.options import Keys
 from gradscope.data.arrays import as_text
 from gradscope.data.npyfile import unreadable
@@ -46,7 +45,7 @@ def class_names(given: Keys | None, encoding: str | None = None) -> tuple[str, .
     while names and not names[-1]:
         names.pop()
     if len(names) < 2 or "" in names:
-        raise GradscopeError(
-            Message("{--classes=} needs a name for each class: a,b,c, or one on each line.")
+        raise GradscopeError.of(
+            "{--classes=} needs a name for each class: a,b,c, or one on each line."
         )
     return tuple(names)

@@ -62,6 +62,3 @@ class Excerpt:
 
     def wrong_shape(self, message: str) -> GradscopeError:
         return GradscopeError(message + "\n" + self.hint if self.hint else message)
-
-
-Place = Excerpt  # as advice.py imports it

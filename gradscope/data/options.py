@@ -72,9 +72,7 @@ def parse_slice(given: str | slice | None) -> slice:
         )
     chosen = slice(*bounds)
     if chosen.step is not None and chosen.step < 1:
-        raise GradscopeError(
-            Message("the step of {--slice=} must be 1 or more, not {}.", chosen.step)
-        )
+        raise GradscopeError.of("the step of {--slice=} must be 1 or more, not {}.", chosen.step)
     return chosen
 
 

@@ -94,7 +94,7 @@ def choose_rows(
     rows = range(total)[wanted]
     if not rows:
         held = f"{name} has {total:,}, numbered from 0"
-        raise GradscopeError(Message("{--slice {}} chooses no rows: {}.", options.slice, held))
+        raise GradscopeError.of("{--slice {}} chooses no rows: {}.", options.slice, held)
     if wanted.stop is not None and wanted.stop > total:
         log.note(f"{name} has only {total:,} rows, so the slice ends there")
     if rows.start:

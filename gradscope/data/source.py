@@ -130,7 +130,7 @@ def _row_names(names: Field, x: Field, option: str) -> Array:
     count_rows([x, names])
     if math.prod(names.array.shape[1:]) > 1:
         seen = f"{names.label} has {names.array.shape[1:]}"
-        raise GradscopeError(Message("{} needs one value a row, and {}.", Option(option), seen))
+        raise GradscopeError.of("{} needs one value a row, and {}.", Option(option), seen)
     return AsText(names.array)
 
 

@@ -1,6 +1,6 @@
 """The engine: a model, an objective and rows of one shape, with a program for each request."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from gradscope.base.spec import Batch
 from gradscope.engine import graphs
 from gradscope.engine.graphs import Traced, map_tensors, outermost, rows_of
 from gradscope.engine.program import Program
-from gradscope.engine.request import Place, Request, Results
+from gradscope.engine.request import Request, Results
 from gradscope.engine.trace.batch import BatchGradients, trace_batch, trace_penalty
 from gradscope.engine.trace.objectives import Loss, make_objective
 from gradscope.engine.trace.plan import Plan, make_plan
@@ -57,17 +57,6 @@ class Engine:
                 self.structure.seeded |= plan.row.inputs.index.op in drawn
             self._programs[request, layout] = Program(self.objective, self._plans[key], request)
         return self._programs[request, layout]
-
-    def sized(self, request: Request, feeds: Iterable[Feed]) -> Request:
-        """With room for the largest of these rows, at places whose shape differs among them."""
-        sizes: dict[Place, np.ndarray] = {}
-        for feed in feeds:
-            program = self.program(request, feed)
-            if not program.plan.row.outputs.shapes:
-                return request
-            for place, shapes in program(feed).shapes.items():
-                sizes[place] = np.maximum(sizes.get(place, 1), np.max(shapes, axis=0))
-        return replace(request, sizes=tuple((p, tuple(s.tolist())) for p, s in sizes.items()))
 
     def aim(self, direction: Mapping[str, np.ndarray]) -> None:
         for name, values in direction.items():

@@ -30,7 +30,7 @@ class Taped:
     """What a step did with its gradients."""
 
     names: Names
-    descents: list[GradientTask] = field(default_factory=list)
+    tasks: list[GradientTask] = field(default_factory=list)
     again: set[str] = field(default_factory=set)  # weights that it differentiates more than once
     changed: set[str] = field(default_factory=set)  # and whose gradient it changes before use
     _found: dict[str, object] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Taped:
     ) -> None:
         self.again |= given.keys() & self._found.keys()
         if new := {name: g for name, g in given.items() if name not in self._found}:
-            self.descents.append(GradientTask(loss, tuple(new), tape))
+            self.tasks.append(GradientTask(loss, tuple(new), tape))
             self._found |= new
 
     def applied(self, gradients: Mapping[str, object]) -> None:
@@ -96,7 +96,7 @@ def run_step(model: keras.Model, names: Names, data: object) -> Taped:
         during.set_on_class(tf.GradientTape, __init__=persistent, gradient=recorded)
         _without_updates(during, model, names, taped)
         as_in_fit(model, model.train_step)(data)
-    if not taped.descents:
+    if not taped.tasks:
         raise GradscopeError(
             "the train_step takes no gradient at the model's weights from a tf.GradientTape."
         )

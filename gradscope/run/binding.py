@@ -54,8 +54,8 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
             settings = replace(settings, labels=source.labels(now))
     if settings.of == "step":
         if not has_step:
-            raise GradscopeError(
-                Message("the model has no train_step of its own.\nLeave out {--of step}.")
+            raise GradscopeError.of(
+                "the model has no train_step of its own.\nLeave out {--of step}."
             )
         return _for_step(opened, example, settings)
     try:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
 from gradscope.store.reader import is_result
 
 Pattern = str | os.PathLike[str]
@@ -24,10 +23,8 @@ def find_checkpoints(pattern: Pattern | Sequence[Pattern]) -> list[Path]:
     """
     patterns: Sequence[Any] = pattern if isinstance(pattern, list | tuple) else [pattern]
     if not patterns or not all(isinstance(one, str | os.PathLike) for one in patterns):
-        raise GradscopeError(
-            Message(
-                "{--checkpoints=} takes a pattern such as 'run/*.weights.h5', or a list of files."
-            )
+        raise GradscopeError.of(
+            "{--checkpoints=} takes a pattern such as 'run/*.weights.h5', or a list of files."
         )
     return list(dict.fromkeys(path for one in patterns for path in _matches(os.fspath(one))))
 

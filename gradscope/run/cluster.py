@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
 from gradscope.base.options import Options
 from gradscope.base.progress import Reporter
 from gradscope.run.connection import connected, import_ray
@@ -67,13 +66,11 @@ def cluster_steps(job: Job, arguments: Mapping[str, object], start: int) -> Step
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except ray.exceptions.RayError as error:
-            raise Stopped(
-                Message(
-                    "Ray lost a worker, and could not replace it ({}).\nIf memory ran out, use "
-                    "fewer {--workers=} or a smaller {--batch-size=}. GRADSCOPE_DEBUG=1 shows the "
-                    "workers' logs.",
-                    type(error).__name__,
-                )
+            raise Stopped.of(
+                "Ray lost a worker, and could not replace it ({}).\nIf memory ran out, use "
+                "fewer {--workers=} or a smaller {--batch-size=}. GRADSCOPE_DEBUG=1 shows the "
+                "workers' logs.",
+                type(error).__name__,
             ) from error
         finally:
             for worker in workers:

@@ -133,12 +133,10 @@ def _knock(address: str) -> None:
             raise ValueError(address)
         socket.create_connection((place.hostname, place.port), timeout=10).close()
     except ValueError:
-        raise GradscopeError(
-            Message(
-                "{--ray=} cannot be {!r}.\n"
-                "Give the head node's HOST:PORT, as `ray start --head` prints it, or 'auto'.",
-                address,
-            )
+        raise GradscopeError.of(
+            "{--ray=} cannot be {!r}.\n"
+            "Give the head node's HOST:PORT, as `ray start --head` prints it, or 'auto'.",
+            address,
         ) from None
     except OSError as error:
         raise Stopped(

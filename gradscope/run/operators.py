@@ -170,9 +170,9 @@ class BatchHessian(OnWeights):
         def product(feed: Feed) -> dict[str, tf.Tensor]:
             with forward(engine.network, feed, hooks) as run:
                 value = engine.objective.as_one_batch(run)
-            [descent] = engine.objective.descents(run, value, weights)
+            [task] = engine.objective.tasks(run, value, weights)
             with twice_differentiable():
-                slope = hessian_product(run, descent, engine.direction)
+                slope = hessian_product(run, task, engine.direction)
                 variables = [engine.names.weights[name].variable for name in slope.weights]
                 found = zip(slope.weights, backward(run, slope.loss, variables), strict=True)
             return {name: tf.convert_to_tensor(g) for name, g in found if g is not None}

@@ -6,7 +6,6 @@ from typing import TypeAlias
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
 from gradscope.base.progress import Reporter
 from gradscope.data import Batch, Data
 from gradscope.engine.engine import Engine
@@ -48,9 +47,7 @@ class Predictions:
                 if self._output.classes and self._brief
                 else "a model that gives one class a row"
             )
-            raise GradscopeError(
-                Message("{--rows wrong} needs {}.\nGive row numbers instead.", lacking)
-            )
+            raise GradscopeError.of("{--rows wrong} needs {}.\nGive row numbers instead.", lacking)
         size = (
             batch_size
             or self._engine.program(self.request, self._engine.feed(data.read(0, 1))).batch_size
@@ -67,10 +64,8 @@ class Predictions:
         labelled = Rows(len(data), read, ahead=True)
         found = Loop(size, progress).each(step, labelled, "Finding the misclassified rows")
         if not len(rows := np.concatenate(found)):
-            raise GradscopeError(
-                Message(
-                    "{--rows wrong} finds none: all {:,} rows are classified rightly.", len(data)
-                )
+            raise GradscopeError.of(
+                "{--rows wrong} finds none: all {:,} rows are classified rightly.", len(data)
             )
         return rows
 

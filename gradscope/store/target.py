@@ -37,9 +37,7 @@ def writing(path: Path) -> Iterator[None]:
             cause = f"the folder is read-only ({error.strerror}).\nChoose"
         else:
             cause = f"{error.strerror or error}.\nChoose"
-        raise Stopped(
-            Message("cannot write {}: {} another place with {-o=}.", path, cause)
-        ) from error
+        raise Stopped.of("cannot write {}: {} another place with {-o=}.", path, cause) from error
 
 
 @contextmanager
@@ -90,9 +88,7 @@ def check_place(path: Path, protect: Iterable[Path]) -> None:
         return
     if not real.is_file():
         what = "a folder" if real.is_dir() else "not a regular file"
-        raise GradscopeError(
-            Message("the output {} is {}. Give a file name with {-o=}.", path, what)
-        )
+        raise GradscopeError.of("the output {} is {}. Give a file name with {-o=}.", path, what)
     for source in filter(os.path.exists, protect):
         # The parents matter when the model or the data is a folder.
         if any(place.samefile(source) for place in (real, *real.parents)) and not (

@@ -69,6 +69,14 @@ def test_the_reference_lists_each_command_with_its_options():
     assert set(re.findall(r"`(--[\w-]+)", shared)) == everywhere
 
 
+@pytest.mark.parametrize(
+    "options", [{"sample": 0}, {"seed": -1}, {"batch_size": 1.5}, {"clip": 0}, {"reduction": "all"}]
+)
+def test_a_declared_bound_or_choice_is_checked(model, options):
+    with pytest.raises(gradscope.GradscopeError, match=f"^{next(iter(options))}= (must|cannot) be"):
+        gradscope.aggregate(model, (X, Y), **options)
+
+
 def test_errors_name_keywords_in_python_alone(model):
     for call in (
         lambda: gradscope.aggregate(model, X),

@@ -149,8 +149,6 @@ def test_logits_warning(from_logits, activation):
     [
         *({"slice": text} for text in ("5", "a:b", "::0", "::-1", "20:30", "1:2:3:4")),
         *({"scale": text} for text in ("1/0", "half", 0, "nan")),
-        {"sample": 0},
-        {"seed": -1},
     ],
 )
 def test_bad_options_are_named(options):

@@ -30,7 +30,7 @@ def strings(node, template=False):
             )
             for part in parts:
                 yield from () if isinstance(part, ast.Constant) else strings(part)
-        case ast.Call(ast.Name("Message"), [first, *values]):
+        case ast.Call(ast.Name("Message") | ast.Attribute(ast.Name(), "of"), [first, *values]):
             yield from strings(first, template=True)
             for value in values:
                 yield from strings(value)
@@ -46,7 +46,7 @@ def flags(source):
         for first, second in pairwise(body if isinstance(body, list) else ()):
             match first:
                 case ast.Assign([ast.Name(name)]) if re.search(
-                    rf"Message\({name}\b", ast.unparse(second)
+                    rf"(Message|\.of)\({name}\b", ast.unparse(second)
                 ):
                     first.value = ast.Call(ast.Name("Message"), [first.value], [])
     texts = strings(tree)

@@ -12,7 +12,6 @@ import numpy as np
 from gradscope.analysis.attribution.moved import MovableBatch, Points
 from gradscope.analysis.attribution.padding import Padding
 from gradscope.base.errors import GradscopeError, listing
-from gradscope.base.messages import Message
 from gradscope.data import Batch, Input
 from gradscope.data.inputs import adapt_input, fitted
 from gradscope.data.log import Log, Place
@@ -147,8 +146,8 @@ def _by_input(baseline: object, names: list[str]) -> dict[str, Any]:
 def _as_row(value: Any, port: Input, like: np.ndarray) -> np.ndarray:
     label, shape = f"the baseline for '{port.name}'", like.shape[1:]
     if port.dtype == "string":
-        raise GradscopeError(
-            Message("'{}' takes text, so it has no {--baseline=}. Leave it out.", port.name)
+        raise GradscopeError.of(
+            "'{}' takes text, so it has no {--baseline=}. Leave it out.", port.name
         )
     try:
         values = np.asarray(value, np.float64)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
 from gradscope.engine import graphs
 from gradscope.engine.trace.structure import Structure
 from gradscope.models.dialect import is_float
@@ -55,12 +54,10 @@ def last_feature_map(structure: Structure) -> str:
         if _is_convolution(call.layer) and _positions(call.layer, call.outputs[0]) > 1
     ]
     if not maps:
-        raise GradscopeError(
-            Message(
-                "{--gradcam} found no convolution in the model.\n"
-                "Name a layer whose output has positions and channels with {--layer=}, or use: "
-                "gradscope input {--method integrated}"
-            )
+        raise GradscopeError.of(
+            "{--gradcam} found no convolution in the model.\n"
+            "Name a layer whose output has positions and channels with {--layer=}, or use: "
+            "gradscope input {--method integrated}"
         )
     after = graphs.downstream(maps[-1:])
     return next(

@@ -39,13 +39,11 @@ def compute(model: Model, data: object, options: Options, method: str, **given: 
     for name in given:
         users = [known for known, kind in _METHODS.items() if name in kind.takes]
         if method not in users:
-            raise GradscopeError(
-                Message(
-                    "{} does not apply to {--method {}}.\nLeave it out, or use {--method {}}.",
-                    Option(name),
-                    method,
-                    " or ".join(users),
-                )
+            raise GradscopeError.of(
+                "{} does not apply to {--method {}}.\nLeave it out, or use {--method {}}.",
+                Option(name),
+                method,
+                " or ".join(users),
             )
     return run(_METHODS[method], model, data, {"method": method, **given}, options)
 
@@ -117,12 +115,10 @@ class Moving(Inputs):
                 "For the gradient at a layer's output, use: gradscope intermediate"
             )
         if has_hidden_mask(self.engine.structure.run):
-            raise GradscopeError(
-                Message(
-                    "the model masks its input inside a loop or an inner graph, where the mask "
-                    "cannot be held fixed as the input moves.\n"
-                    "Use {--method gradient} or times-input."
-                )
+            raise GradscopeError.of(
+                "the model masks its input inside a loop or an inner graph, where the mask "
+                "cannot be held fixed as the input moves.\n"
+                "Use {--method gradient} or times-input."
             )
         self._holds = self._may_change_masks()
         self.padding, self._points_loop = Padding(self.engine, self.program), Loop(self.batch_size)
@@ -211,12 +207,10 @@ class Integrated(Moving):
         self, setup: Setup, method: str, steps: int | None = None, baseline: object = None
     ) -> None:
         if len(layers := setup.engine.objective.layers) > 1:
-            raise GradscopeError(
-                Message(
-                    "integrated gradients explain one objective, but {--of=} matches {}.\n"
-                    "Name one layer.",
-                    listing(layers),
-                )
+            raise GradscopeError.of(
+                "integrated gradients explain one objective, but {--of=} matches {}.\n"
+                "Name one layer.",
+                listing(layers),
             )
         super().__init__(setup, method)
         self._steps, self._given = steps, baseline is not None

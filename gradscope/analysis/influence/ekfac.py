@@ -229,6 +229,8 @@ def _blocks(form: RowGradients) -> Iterator[np.ndarray]:
 def _eigenvectors(covariance: np.ndarray) -> np.ndarray:
     if not np.isfinite(covariance).all():
         raise not_finite()
+    if len(covariance) == 1:  # SciPy 1.12 fails on that
+        return np.ones((1, 1))
     return np.asarray(
         scipy.linalg.eigh(covariance.astype(float, copy=False), overwrite_a=True, driver="evd")[1]
     )

@@ -1,10 +1,9 @@
 """Inner products of two sets of per-example gradients, taken from their factors."""
 
 import numpy as np
-import tensorflow as tf
 
+from gradscope.base.factors import outer_rows, scattered_rows
 from gradscope.engine.factors.terms import Outer, Scattered
-from gradscope.engine.graphs import map_tensors
 from gradscope.engine.request import Results
 
 RowGradients = np.ndarray | Outer | Scattered
@@ -63,12 +62,8 @@ def _of_tables(a: Scattered, b: Scattered) -> np.ndarray:
 def dense_rows(form: RowGradients) -> np.ndarray:
     """(N, the weight's size)."""
     if isinstance(form, Outer):
-        form = (
-            form.left.swapaxes(1, 2) * form.right
-            if form.sizes[0] == 1
-            else form.left.swapaxes(1, 2) @ form.right
-        )
+        form = outer_rows(form.left, form.right)
     elif isinstance(form, Scattered):
-        form = np.asarray(map_tensors(tf.constant, form).dense())
+        form = scattered_rows(form.ids, form.values, form.size)
     assert isinstance(form, np.ndarray)
     return form.reshape(len(form), -1)

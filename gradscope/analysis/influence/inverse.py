@@ -15,7 +15,6 @@ from gradscope.analysis.curvature import operator_for, traces
 from gradscope.analysis.influence import ekfac
 from gradscope.analysis.influence.inner import dense_rows
 from gradscope.base.errors import GradscopeError, listing
-from gradscope.base.messages import Message
 from gradscope.engine.curvature.products import MOST_COLUMNS, width
 from gradscope.engine.request import Results
 from gradscope.run.job import Arrays, Passes
@@ -147,11 +146,9 @@ class BySolving(Inverse):
         try:
             return state | {("factor",): scipy.linalg.cholesky(matrix.T, True, overwrite_a=True)}
         except ValueError as error:
-            raise GradscopeError(
-                Message(
-                    "the curvature is not positive with {--damping {:.3g}}. Give a larger one.",
-                    state["damping",],
-                )
+            raise GradscopeError.of(
+                "the curvature is not positive with {--damping {:.3g}}. Give a larger one.",
+                state["damping",],
             ) from error
 
     def _solved(self, results: Results) -> dict[str, np.ndarray]:
@@ -167,13 +164,11 @@ class BySolving(Inverse):
     def _iterated(self, row: np.ndarray) -> np.ndarray:
         found, unfinished = cg(self._matrix, row, rtol=_TOLERANCE, maxiter=_MOST_STEPS)
         if unfinished:
-            raise GradscopeError(
-                Message(
-                    "conjugate gradients did not converge in {:,} steps.\n"
-                    "A {--damping=} above {:.3g} takes fewer.",
-                    _MOST_STEPS,
-                    self.damping,
-                )
+            raise GradscopeError.of(
+                "conjugate gradients did not converge in {:,} steps.\n"
+                "A {--damping=} above {:.3g} takes fewer.",
+                _MOST_STEPS,
+                self.damping,
             )
         return np.asarray(found)
 
@@ -193,5 +188,5 @@ def _damped(damping: float | None, mean: float) -> Arrays:
         raise not_finite()
     if not (damping or mean > 0):
         seen = "G's mean eigenvalue is not above zero, so it suggests no damping."
-        raise GradscopeError(Message("{} Give {--damping=}.", seen))
+        raise GradscopeError.of("{} Give {--damping=}.", seen)
     return {("damping",): np.array(damping or DAMPING * mean)}

@@ -4,7 +4,6 @@ HDF5 cannot append safely: a crash in the middle spoils the file, and readers ar
 the file grows in memory, and each time its bytes replace the one on disk in one atomic step.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 
 import h5py
@@ -13,7 +12,7 @@ import numpy as np
 from gradscope.analysis.training.place import Destination
 from gradscope.store import Key
 from gradscope.store.layout import to_path
-from gradscope.store.target import writing
+from gradscope.store.target import replacing, writing
 
 _CHUNK_ROWS = 64
 
@@ -22,8 +21,6 @@ class GrowingFile:
     def __init__(self, place: Destination, keys: Sequence[Key]) -> None:
         """Take over a finished result, whose datasets under `keys` will get more rows."""
         self._place, path = place, place.path
-        # A name of its own instead of a lock, which an interrupted `fit` would never release.
-        self._next = path.resolve().with_name(f".gradscope-{os.urandom(8).hex()}.partial")
         with writing(path):
             image = h5py.h5f.open_file_image(path.read_bytes(), h5py.h5f.FILE_IMAGE_OPEN_RW)
         self._file = h5py.File(image)
@@ -42,12 +39,10 @@ class GrowingFile:
             dataset.set_extent((position + 1, *shape))
             dataset.write(*memory[shape], values)
         self._file.flush()
-        with writing(self._place.path):
-            try:
-                self._next.write_bytes(self._file.id.get_file_image())
-                self._place.replace_with(self._next)
-            finally:
-                self._next.unlink(missing_ok=True)
+        # A name of its own instead of a lock, which an interrupted `fit` would never release.
+        path = self._place.path
+        with writing(path), replacing(path, sync=False, move=self._place.replace_with) as file:
+            file.write(self._file.id.get_file_image())
 
     def _resizable(self, path: str) -> h5py.h5d.DatasetID:
         values, attrs = self._file[path][()], dict(self._file[path].attrs)

@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
 from gradscope.models import dialect, ports
 from gradscope.models.failures import explained
 from gradscope.models.forward import Forward, Hooks
@@ -47,11 +46,8 @@ def training_step(setup: Setup) -> Callable[[], None]:
 
     if engine.network.settings.of == "step":
         if options["loss"] is not None or options["from_logits"] is not None:
-            raise GradscopeError(
-                Message(
-                    "{--steps=} trains with the model's own train_step and loss. Leave out "
-                    "{--loss=}."
-                )
+            raise GradscopeError.of(
+                "{--steps=} trains with the model's own train_step and loss. Leave out {--loss=}."
             )
         # Keras 3's train_on_batch would give the step three parts, where fit gives those there are.
         data = Forward(engine.network, setup.whole(), Hooks()).as_given_to_fit()

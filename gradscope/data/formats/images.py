@@ -177,8 +177,8 @@ class Folder(Contents):
 
     def select(self, inputs: Inputs, outputs: Sequence[Output], log: Log) -> Selection:
         if self.options.x:
-            raise GradscopeError(
-                Message("{--x=} does not apply to a folder of images, such as {}.", self.name)
+            raise GradscopeError.of(
+                "{--x=} does not apply to a folder of images, such as {}.", self.name
             )
         pictures = Pictures(self.paths, inputs[0] if inputs else Input("input"), self.name, log)
         x = Field(f"the images in {self.name}", pictures, flat=True)

@@ -30,7 +30,7 @@ def trace_penalty(
         with forward(objective.network, feed, hooks) as run:
             value = objective.as_one_batch(run)
         found = BatchGradients()
-        for task in objective.descents(run, value, weights) if run.penalties else ():
+        for task in objective.tasks(run, value, weights) if run.penalties else ():
             # A model's own compute_loss may scale the penalty, or leave it out.
             pairs = zip(run.penalties, tf.gradients(task.loss, run.penalties), strict=True)
             if terms := [p * tf.stop_gradient(scale) for p, scale in pairs if scale is not None]:
@@ -60,7 +60,7 @@ def trace_batch(
         with forward(objective.network, feed, hooks) as run:
             value = objective.as_one_batch(run)
         found = BatchGradients(value)
-        for task in objective.descents(run, value, weights):
+        for task in objective.tasks(run, value, weights):
             _differentiate(run, task, found)
         return replace(
             found, gradients={n: found.gradients[n] for n in weights if n in found.gradients}

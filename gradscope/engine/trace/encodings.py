@@ -31,7 +31,7 @@ class Encodings:
         run = structure.run
         self._inputs = {port.name: x for port, x in zip(structure.inputs, run.feed.x, strict=True)}
         self._reached = {name: graphs.downstream([x]) for name, x in self._inputs.items()}
-        self._ends = [task.loss for task in run.step.descents] if run.step else run.outputs
+        self._ends = [task.loss for task in run.step.tasks] if run.step else run.outputs
         self._numbers = {
             name
             for name, x in self._inputs.items()

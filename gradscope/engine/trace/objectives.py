@@ -49,9 +49,7 @@ class Objective:
         """The value with all the rows as one batch."""
         return tf.reduce_mean(tf.add_n(list(self.values(run).values())))
 
-    def descents(
-        self, run: Forward, value: tf.Tensor, weights: Sequence[str]
-    ) -> list[GradientTask]:
+    def tasks(self, run: Forward, value: tf.Tensor, weights: Sequence[str]) -> list[GradientTask]:
         """What each of these weights is differentiated for, where `value` is the total."""
         return [GradientTask(value, tuple(weights))]
 
@@ -178,7 +176,7 @@ class StepLoss(Loss):
         self.description = "the model's train_step"
         self.warnings += taped.warnings()
         # Each goes by the part of the model that it trains, such as a GAN's generator.
-        self._names = [task.weights[0].partition(".")[0] for task in taped.descents]
+        self._names = [task.weights[0].partition(".")[0] for task in taped.tasks]
         if len(set(self._names)) < len(self._names):
             self._names = list(numbered("loss", self._names))
         if len(self._names) > 1:
@@ -189,19 +187,17 @@ class StepLoss(Loss):
 
     def values(self, run: Forward) -> dict[str, tf.Tensor]:
         assert run.step
-        found = [tf.cast(task.loss, self.network.dtype)[None] for task in run.step.descents]
+        found = [tf.cast(task.loss, self.network.dtype)[None] for task in run.step.tasks]
         return dict(zip(self._names if found[1:] else [""], found, strict=True))
 
     def as_one_batch(self, run: Forward) -> tf.Tensor:
         return tf.add_n(list(self.values(run).values()))[0]
 
-    def descents(
-        self, run: Forward, value: tf.Tensor, weights: Sequence[str]
-    ) -> list[GradientTask]:
+    def tasks(self, run: Forward, value: tf.Tensor, weights: Sequence[str]) -> list[GradientTask]:
         assert run.step
         return [
             replace(task, weights=tuple(name for name in task.weights if name in weights))
-            for task in run.step.descents
+            for task in run.step.tasks
         ]
 
 

@@ -55,7 +55,7 @@ def make_plan(
             results = _values(run, objective, request, sites)
         loss = tf.add_n(list(values.values()))
         found: dict[str, Gradient] = {}
-        for task in objective.descents(run, loss if part is None else part, request.weights):
+        for task in objective.tasks(run, loss if part is None else part, request.weights):
             with curvature.twice_differentiable() if request.curvature else nullcontext():
                 found |= _at_weights(
                     run, _curved(run, objective, request, task, direction), remarks

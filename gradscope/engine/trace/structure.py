@@ -90,7 +90,7 @@ class Structure:
         self.constant_terms = {n for n, t in enumerate(run.terms) if t.op not in from_data}
         self.hooks = replace(self.hooks, constant_terms=self.constant_terms)
         # A recurrent layer draws its dropout masks even in inference, where it does not use them.
-        ends = [task.loss for task in run.step.descents] if run.step else run.outputs
+        ends = [task.loss for task in run.step.tasks] if run.step else run.outputs
         results = [value for value in [*ends, *run.terms] if isinstance(value, tf.Tensor)]
         drawn = writes.downstream([run.feed.index])
         self.seeded = any(result.op in drawn for result in results)

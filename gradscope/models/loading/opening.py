@@ -87,8 +87,8 @@ def open_model(
     saved = read_saved(model)
     if code_path and code_path.suffix.lower() == ".json":
         if saved.format.whole:
-            raise GradscopeError(
-                Message("{} is a whole model. Leave out {--code {}}", saved.path, code_path)
+            raise GradscopeError.of(
+                "{} is a whole model. Leave out {--code {}}", saved.path, code_path
             )
         saved, code_path = with_architecture(read_saved(saved.path), code_path), None
     elif not (name or saved.format.whole or saved.architecture):

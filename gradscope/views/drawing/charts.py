@@ -8,10 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gradscope.base.text import safe
-from gradscope.views.drawing.blocks import (
-    Chart,
-    Draw,
-)
+from gradscope.views.drawing.blocks import Chart, Draw
 from gradscope.views.drawing.spans import number
 from gradscope.views.reading.examples import Scored, strength
 
