@@ -14,7 +14,7 @@ from gradscope.analysis.attribution.padding import Padding
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.data import Batch, Input
 from gradscope.data.inputs import adapt_input, fitted
-from gradscope.data.log import Log, Place
+from gradscope.data.log import Excerpt, Log
 from gradscope.run.loop import Loop, data_rows
 from gradscope.run.setup import Setup
 
@@ -165,4 +165,4 @@ def _as_row(value: Any, port: Input, like: np.ndarray) -> np.ndarray:
             "Give one example, one value for each channel, or one number."
         )
     row = np.broadcast_to(values.squeeze() if values.size == 1 else values, like.shape)
-    return adapt_input(row, port, Place(label, np.zeros(1, int), Log())).astype(like.dtype)
+    return adapt_input(row, port, Excerpt(label, np.zeros(1, int), Log())).astype(like.dtype)
