@@ -106,12 +106,13 @@ def check_place(path: Path, protect: Iterable[Path]) -> None:
 
 
 def _holds_weights(file: Path) -> bool:
-    from gradscope.models.loading import is_model, is_weights  # reading a result needs none of it
+    from gradscope.models import loading  # reading a result needs none of it
 
     # A checkpoint is known by its prefix, and a SavedModel by its folder.
     name = file.with_suffix("") if file.suffix.startswith((".index", ".data-")) else file
     in_folder = file.suffix == ".pb" or file.name in ("config.json", "metadata.json")
-    return is_weights(name) or is_model(name) or (in_folder and is_model(file.parent))
+    is_part = loading.is_weights(name) or loading.is_architecture(name)
+    return is_part or loading.is_model(file.parent if in_folder else name)
 
 
 def can_resume(path: Path) -> bool:

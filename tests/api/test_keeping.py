@@ -45,9 +45,12 @@ def test_only_the_same_command_replaces_a_result(model, tmp_path):
 def test_force_spares_models_and_whatever_the_run_reads(model, tmp_path):
     model.save(tmp_path / "other.keras")
     model.save_weights(tmp_path / "other.weights.h5")
+    (tmp_path / "alone").mkdir()
+    model.save(tmp_path / "alone" / "unzipped", zipped=False)
+    (tmp_path / "layers.json").write_text(model.to_json())
     (names := tmp_path / "names.txt").write_text("a\nb\nc\n")
     np.savez(data := tmp_path / "d.npz", x=DATA[0], y=DATA[1])
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     result = gradscope.rank(model, data, classes=names)
     for path in before:
         for write in (
@@ -57,7 +60,7 @@ def test_force_spares_models_and_whatever_the_run_reads(model, tmp_path):
         ):
             with pytest.raises(GradscopeError, match="never overwritten"):
                 write(path)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
 def test_rows_of_the_data_are_announced_or_left_out(tmp_path):
