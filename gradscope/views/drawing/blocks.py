@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Draw = Callable[["Axes"], object]
+Rows = Sequence[Sequence[Inline]]
 
 
 @dataclass
@@ -32,6 +33,10 @@ class Table:
 
     def __post_init__(self) -> None:
         self.columns = {heading: cells for heading, cells in self.columns.items() if any(cells)}
+
+    @classmethod
+    def of(cls, headings: Sequence[str], rows: Rows, right: Collection[str] = ()) -> "Table":
+        return cls({name: [row[n] for row in rows] for n, name in enumerate(headings)}, right)
 
 
 @dataclass
@@ -79,10 +84,3 @@ class Folded:
 
 
 Block = Text | Table | Chart | Legend | Card | Group | Section | Folded
-MOST_ROWS, MOST_LISTED = 40, 1000  # in a short table, and in a report's list
-
-
-def columns_of(
-    headings: Sequence[str], rows: Sequence[Sequence[Inline]]
-) -> dict[str, list[Inline]]:
-    return {heading: [row[n] for row in rows] for n, heading in enumerate(headings)}

@@ -6,19 +6,10 @@ import numpy as np
 
 from gradscope.store import Stored
 from gradscope.views.drawing import charts
-from gradscope.views.drawing.blocks import (
-    MOST_ROWS,
-    Block,
-    Chart,
-    Group,
-    Section,
-    Table,
-    Text,
-    columns_of,
-)
+from gradscope.views.drawing.blocks import Block, Chart, Group, Section, Table, Text
 from gradscope.views.drawing.spans import Span, number
 from gradscope.views.reading import frames
-from gradscope.views.reading.values import entries, spaced
+from gradscope.views.reading.values import MOST_ROWS, entries, spaced
 from gradscope.views.view import View
 
 _MOST_COLUMNS, _MOST_PAIRS = 12, 10
@@ -62,7 +53,7 @@ class Compare(View):
             weights = sorted(self._by_weight(pair), key=lambda weight: weight[1])
             lowest = ", ".join(f"{name} {cosine:+.2f}" for name, cosine in weights[:2])
             rows.append([", ".join(self.names[pair]), _cell(self.cosines[*pair]), lowest])
-        yield from (Text(), Table(columns_of(["pair", "cosine", "lowest in"], rows), ["cosine"]))
+        yield from (Text(), Table.of(["pair", "cosine", "lowest in"], rows, ["cosine"]))
         yield from (Text(), Text(" ".join([*self.headline(), self._meaning()])))
 
     def sections(self) -> Iterator[Block]:

@@ -8,19 +8,10 @@ from gradscope.base.text import shape_text
 from gradscope.store import Stored
 from gradscope.store.result import missing_tensors
 from gradscope.views.drawing import charts
-from gradscope.views.drawing.blocks import (
-    MOST_ROWS,
-    Block,
-    Chart,
-    Folded,
-    Group,
-    Section,
-    Table,
-    Text,
-)
+from gradscope.views.drawing.blocks import Block, Chart, Folded, Group, Section, Table, Text
 from gradscope.views.drawing.spans import Span, number
 from gradscope.views.reading import frames
-from gradscope.views.reading.values import Entry, entries
+from gradscope.views.reading.values import MOST_ROWS, Entry, entries
 from gradscope.views.view import View
 
 
@@ -33,12 +24,9 @@ class Curvature(View):
     def table(self, width: int, full: bool) -> Iterator[Block]:
         yield Text(Span(_eigenvalues(self.result), "bold"))
         yield from (Text(_stability(self.result)), Text())
-        found, shown = self._traces(), self._traces(None if full else MOST_ROWS)
-        yield _listed(shown)
-        if len(shown) < len(found):
-            yield Text(
-                f"The {len(shown)} largest of {len(found)} shown: 'gradscope show' lists all."
-            )
+        yield _listed(shown := self._traces(None if full else MOST_ROWS))
+        if len(shown) < (total := len(entries(self.result, "trace"))):
+            yield Text(f"The {len(shown)} largest of {total} shown: 'gradscope show' lists all.")
         if missing := missing_tensors(self.result):
             yield Text(listing((entry["name"] for entry in missing), 4), "Left out:")
 

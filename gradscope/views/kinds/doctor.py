@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from gradscope.base.errors import listing
 from gradscope.base.text import counted
-from gradscope.views.drawing.blocks import MOST_LISTED, Block, Group, Section, Text
+from gradscope.views.drawing.blocks import Block, Group, Section, Text
 from gradscope.views.drawing.spans import Span
 from gradscope.views.reading import frames
 from gradscope.views.reading.examples import Samples
 from gradscope.views.reading.records import Record, card
+from gradscope.views.reading.values import MOST_LISTED
 from gradscope.views.view import View
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}

@@ -13,21 +13,10 @@ from gradscope.base.text import counted
 from gradscope.store import Stored
 from gradscope.store.result import main_tensors, missing_tensors
 from gradscope.views.drawing import charts
-from gradscope.views.drawing.blocks import (
-    MOST_ROWS,
-    Block,
-    Chart,
-    Folded,
-    Group,
-    Legend,
-    Section,
-    Table,
-    Text,
-    columns_of,
-)
+from gradscope.views.drawing.blocks import Block, Chart, Folded, Group, Legend, Section, Table, Text
 from gradscope.views.drawing.spans import Inline, Span, number
 from gradscope.views.reading import frames
-from gradscope.views.reading.values import entries, spaced
+from gradscope.views.reading.values import MOST_ROWS, entries, spaced
 from gradscope.views.view import View
 
 if TYPE_CHECKING:
@@ -74,24 +63,19 @@ class History(View):
 
         rows: list[list[Inline]] = []
         for name in shown:
-            path = f"history/mean_abs/{name}"
-            mean_abs = float(result[path][-1]) if path in result else None
+            paths = (f"history/{statistic}/{name}" for statistic in ("mean_abs", "update_ratio"))
+            mean_abs, ratio = (float(result[p][-1]) if p in result else None for p in paths)
             frozen = len(norms[name]) < len(overall) and math.isnan(mean_abs or 0)
-            path = f"history/update_ratio/{name}"
-            ratio = float(result[path][-1]) if path in result else math.nan
-            update = "" if math.isnan(ratio) else number(ratio, 2)
-            rows.append(
-                [name, *_cells(norms[name], room), "" if frozen else number(mean_abs), update]
-            )
-        rows.append([Span("all weights", "bold"), *_cells(overall, room), "", ""])
-        if "history/loss" in result:
-            rows.append(
-                [Span("mean loss", "bold"), *_cells(result["history/loss"][:], room), "", ""]
-            )
+            size = "" if frozen else number(mean_abs)
+            update = "" if math.isnan(ratio or 0) else number(ratio, 2)
+            rows.append([name, *_cells(norms[name], room), size, update])
+        for name, path in (("all weights", "history/global_norm"), ("mean loss", "history/loss")):
+            if path in result:
+                rows.append([Span(name, "bold"), *_cells(result[path][:], room), "", ""])
         last = "last" if len(overall) > 1 else "norm"
         headings = ["weight", "first", "peak", last, "change", "trend", "mean |g|", "update"]
         yield from (Text(_span(result)), Text())
-        yield Table(columns_of(headings, rows), right=set(headings) - {"weight", "trend"})
+        yield Table.of(headings, rows, right=set(headings) - {"weight", "trend"})
         if remarks := list(_remarks(result, len(shown), len(norms))):
             yield Text()
             yield from remarks
@@ -113,11 +97,8 @@ class History(View):
         return [replace(self._curve("history/loss"), title=""), Chart(draw, (5.4, 3.6))]
 
     def frame(self) -> Iterator[frames.Frame]:
-        found = [
-            e
-            for e in self.result.tensors
-            if e["group"].startswith("history") and len(e["shape"]) == 1
-        ]
+        vectors = (entry for entry in self.result.tensors if len(entry["shape"]) == 1)
+        found = [entry for entry in vectors if entry["group"].startswith("history")]
         found.sort(key=lambda e: (e["group"] != "history", e["name"] != "step"))
         columns = {e["path"]: [f"{e['group']}/{e['name']}".removeprefix("history/")] for e in found}
         labels = self.result.records.get("labels")
@@ -138,7 +119,7 @@ class History(View):
     def _labels(self) -> Iterator[Folded]:
         pairs = zip(self.steps, self.result.records.get("labels") or [], strict=False)
         if rows := spaced([(str(int(step)), label) for step, label in pairs], _MOST_LABELS):
-            yield Folded("What each step is", [Table(columns_of(["step", "record"], rows))])
+            yield Folded("What each step is", [Table.of(["step", "record"], rows)])
 
     def _by_weight(self, statistic: str) -> dict[str, np.ndarray]:
         """For some weights, spread along the model."""

@@ -6,21 +6,12 @@ import numpy as np
 
 from gradscope.base.errors import listing
 from gradscope.views.drawing import charts
-from gradscope.views.drawing.blocks import (
-    MOST_LISTED,
-    MOST_ROWS,
-    Block,
-    Chart,
-    Folded,
-    Group,
-    Section,
-    Table,
-    Text,
-)
+from gradscope.views.drawing.blocks import Block, Chart, Folded, Group, Section, Table, Text
 from gradscope.views.drawing.spans import Span, number
 from gradscope.views.reading import frames, records
 from gradscope.views.reading.examples import Samples
 from gradscope.views.reading.records import Record, row_title, value_text
+from gradscope.views.reading.values import MOST_LISTED, MOST_ROWS
 from gradscope.views.view import View
 
 _MOST_CARDS = 24

@@ -7,10 +7,10 @@ from gradscope.base.errors import size_text
 from gradscope.base.messages import Message
 from gradscope.base.text import counted, shape_text
 from gradscope.views.drawing import charts
-from gradscope.views.drawing.blocks import MOST_ROWS, Block, Chart, Section, Table, Text
+from gradscope.views.drawing.blocks import Block, Chart, Section, Table, Text
 from gradscope.views.drawing.spans import Span
 from gradscope.views.reading import frames
-from gradscope.views.reading.values import Entry, spaced
+from gradscope.views.reading.values import MOST_ROWS, Entry, spaced
 from gradscope.views.view import View
 
 _KINDS = {

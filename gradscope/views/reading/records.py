@@ -63,6 +63,5 @@ def card(
     row, said = record["row"], [*said, score] if score else said
     if isinstance(shown, Explained):
         return Card(row_title(record), row, said, shown)
-    return Card(
-        row_title({"name": shown.names.get(row)} | record), row, said, shown.inputs(row), small
-    )
+    title = row_title({"name": shown.names.get(row)} | record)
+    return Card(title, row, said, shown.inputs(row), small)

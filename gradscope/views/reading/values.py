@@ -13,6 +13,7 @@ Entry = dict[str, Any]
 T = TypeVar("T")
 
 MOST_VALUES = 4_000_000  # read from one tensor
+MOST_ROWS, MOST_LISTED = 40, 1000  # in a short table, and in a report's list
 
 
 def entries(result: Stored, group: str) -> list[Entry]:

@@ -51,12 +51,8 @@ def _block(block: Block) -> Html:
         case Chart(_, _, title, caption):
             from gradscope.views.render.figures import svg  # a notebook's table needs no matplotlib
 
-            return tag(
-                "figure",
-                title and tag("h4", title),
-                svg(block),
-                caption and tag("figcaption", caption),
-            )
+            above, below = title and tag("h4", title), caption and tag("figcaption", caption)
+            return tag("figure", above, svg(block), below)
         case Legend(colours):
             keys = (tag("li", tag("i", style=f"background:{c}"), n) for n, c in colours.items())
             return tag("ul.legend", keys)
@@ -64,9 +60,8 @@ def _block(block: Block) -> Html:
             name = tag("b", title, title=f"row {row}")
             caption = tag("div.caption", name, (tag("div", _inline(fact)) for fact in facts))
             if isinstance(shown, list):
-                return tag(
-                    "div.card.small" if small else "div.card", caption, cards.inputs(shown, small)
-                )
+                kind = "div.card.small" if small else "div.card"
+                return tag(kind, caption, cards.inputs(shown, small))
             return tag("div.card.explained", caption, tag("div.parts", cards.attributions(shown)))
         case Group(kind, blocks, title):
             return tag(f"div.{kind}", title and tag("h4", _inline(title)), draw(blocks))

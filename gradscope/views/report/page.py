@@ -11,7 +11,7 @@ from gradscope.store import Stored
 from gradscope.store.reader import intact
 from gradscope.store.result import holds_samples
 from gradscope.version import __version__
-from gradscope.views.drawing.blocks import Folded, Table, Text, columns_of
+from gradscope.views.drawing.blocks import Folded, Table, Text
 from gradscope.views.kinds import view_of
 from gradscope.views.render.html import draw
 from gradscope.views.render.markup import Html, tag
@@ -67,6 +67,6 @@ def _part(view: View) -> Iterator[Html]:
     yield from (tag("p.box.warning", text) for text in result.warnings)
     yield draw(view.sections())
     notes = [Text(text, kind="remark") for text in result.notes]
-    rows = [[name, str(value)[:2000]] for name, value in result.attrs.items()]
-    attributes = Table(columns_of(["attribute", "value"], rows), kind="prose")
+    values = [str(value)[:2000] for value in result.attrs.values()]
+    attributes = Table({"attribute": list(result.attrs), "value": values}, kind="prose")
     yield draw([Folded("How it was computed", [*notes, attributes])])

@@ -10,16 +10,7 @@ import numpy as np
 from gradscope.store import Stored
 from gradscope.store.result import unexpanded
 from gradscope.views.drawing import charts
-from gradscope.views.drawing.blocks import (
-    Block,
-    Chart,
-    Folded,
-    Group,
-    Section,
-    Table,
-    Text,
-    columns_of,
-)
+from gradscope.views.drawing.blocks import Block, Chart, Folded, Group, Section, Table, Text
 from gradscope.views.drawing.spans import number
 from gradscope.views.reading.records import objective_name
 from gradscope.views.reading.values import entries, largest, sampling, some_rows, spaced
@@ -60,11 +51,8 @@ class Sizes:
 
 
 def of_gradients(result: Stored) -> Iterator[Section]:
-    found = [
-        entry
-        for entry in result.tensors
-        if entry["group"] in _GRADIENTS and math.prod(entry["shape"]) >= FEWEST
-    ]
+    gradients = (entry for entry in result.tensors if entry["group"] in _GRADIENTS)
+    found = [entry for entry in gradients if math.prod(entry["shape"]) >= FEWEST]
     found.sort(key=lambda entry: entry.get("weight_index", 0))
     if not (shown := spaced(found, _MOST_TENSORS)):
         return
@@ -93,9 +81,7 @@ def of_examples(result: Stored) -> Iterator[Section]:
         if not entries(result, "scores"):  # which lists its own
             index = result["examples/name" if "examples/name" in result else "examples/index"]
             rows = [[str(index[i]), number(scores[i]), number(losses[i])] for i in best]
-            top = [
-                Folded("The largest gradients", [Table(columns_of(["row", name, objective], rows))])
-            ]
+            top = [Folded("The largest gradients", [Table.of(["row", name, objective], rows)])]
     lead = sampling([known["examples/loss"]]).strip()
     yield Section("Examples", lead, [Group("grid.small", figures), *top])
 

@@ -1,6 +1,7 @@
-"""Gradient flow, as a headline, a section and a plot."""
+"""Gradient flow: the size of the gradient at each weight or layer, in model order."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,24 +11,29 @@ from gradscope.base.text import shape_text
 from gradscope.store import Stored
 from gradscope.store.result import missing_tensors
 from gradscope.views.drawing import charts
-from gradscope.views.drawing.blocks import (
+from gradscope.views.drawing.blocks import Chart, Folded, Group, Section, Table, Text
+from gradscope.views.drawing.spans import Span, number
+from gradscope.views.reading.values import (
     MOST_LISTED,
     MOST_ROWS,
-    Chart,
-    Folded,
-    Group,
-    Section,
-    Table,
-    Text,
-    columns_of,
+    Entry,
+    entries,
+    sampling,
+    some_rows,
+    spaced,
 )
-from gradscope.views.drawing.spans import Span, number
-from gradscope.views.reading.flow import SUBJECTS, Norms, flow
-from gradscope.views.reading.values import Entry, sampling, spaced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# Where norms are taken from: the first group that a result has, with what its names are.
+_SUBJECTS = {
+    "norms": "weight",
+    "aggregate": "weight",
+    "history/norm": "weight",
+    "intermediate": "layer",
+    "input": "input",
+}
 _LEADS = {
     "aggregate": "The L2 norm of each gradient, in model order.",
     "history/norm": "The L2 norm of each gradient in the last record, in model order.",
@@ -36,6 +42,35 @@ _BY_EXAMPLE = (
     "The L2 norm for one example, in model order. A dot is the median, a bar spans the middle 90% "
     "of the examples, and its line ends at the largest."
 )
+
+
+@dataclass(frozen=True)
+class Norms:
+    entry: Entry
+    spread: np.ndarray  # of the finite ones: the 5th, 50th, 95th and 100th percentile
+    bad: int
+    count: int
+
+
+def flow(result: Stored) -> list[Norms]:
+    group = next((group for group in _SUBJECTS if entries(result, group)), "norms")
+    rows = [_measure(result, entry) for entry in entries(result, group)]
+    if group == "history/norm" and np.isfinite(result["history/global_norm"][-1]):
+        return [row for row in rows if not row.bad]  # those were frozen by then
+    return rows
+
+
+def _measure(result: Stored, entry: Entry) -> Norms:
+    if entry["group"] == "aggregate":
+        norms = np.array([entry["norm"]], float)
+    elif entry["group"] == "history/norm":
+        norms = np.asarray(result[entry["path"]][-1:], float)
+    else:
+        parts = [np.linalg.norm(block, axis=1) for block in some_rows(result[entry["path"]])]
+        norms = np.concatenate(parts)
+    finite = norms[np.isfinite(norms)]
+    spread = np.percentile(finite, [5, 50, 95, 100]) if finite.size else np.full(4, np.nan)
+    return Norms(entry, spread, norms.size - finite.size, norms.size)
 
 
 def headline(result: Stored) -> Iterator[str]:
@@ -63,9 +98,9 @@ def section(result: Stored) -> Iterator[Section]:
     if any(row.spread[1] == 0 for row in rows):
         lead += " Zero is drawn at the axis."
     listed = [_cells(row) for row in spaced(rows, MOST_LISTED)]
-    headings = [SUBJECTS[group], "shape", "norm" if group in _LEADS else "median", ""]
+    headings = [_SUBJECTS[group], "shape", "norm" if group in _LEADS else "median", ""]
     summary = f"List {len(listed):,} of {len(rows):,}" if rows[MOST_LISTED:] else "List the norms"
-    norms = Folded(summary, [Table(columns_of(headings, listed))])
+    norms = Folded(summary, [Table.of(headings, listed)])
     chart = Group("scroll.wide", [_chart(rows, 10.4)])
     yield Section("Gradient flow", lead, [chart, *_remarks(result, found), norms])
 

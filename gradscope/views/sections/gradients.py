@@ -8,9 +8,9 @@ from gradscope.base.errors import listing, size_text
 from gradscope.base.text import counted, shape_text
 from gradscope.store import Stored
 from gradscope.store.result import main_tensors, missing_tensors
-from gradscope.views.drawing.blocks import MOST_ROWS, Block, Table, Text, columns_of
+from gradscope.views.drawing.blocks import Block, Table, Text
 from gradscope.views.drawing.spans import Span, number
-from gradscope.views.reading.values import Entry
+from gradscope.views.reading.values import MOST_ROWS, Entry
 
 
 def table(
@@ -33,7 +33,7 @@ def table(
             hidden = min(j for j in shown if j > i) - i
             rows.append([Span(f"… {hidden} more", "dim"), *[""] * 7])
     headings = [subject, source, stored, "norm", "SNR", "size", "method", "note"]
-    yield Table(columns_of(headings, rows), right=("norm", "SNR", "size"))
+    yield Table.of(headings, rows, right=("norm", "SNR", "size"))
 
     if marks or len(shown) < len(entries):
         yield Text()
