@@ -27,12 +27,7 @@ class Aggregate(Job):
     command = "aggregate"
 
     def __init__(
-        self,
-        setup: Setup,
-        weights: Patterns,
-        reduction: str,
-        stats: bool,
-        clip: float | None = None,
+        self, setup: Setup, weights: Patterns, reduction: str, stats: bool, clip: float | None
     ) -> None:
         super().__init__(setup)
         self.reduction, self.stats, self.clip = reduction, stats, clip
@@ -45,12 +40,10 @@ class Aggregate(Job):
         )
         self.needs_batch = bool((found := setup.coupling(self.program)) and found.needs_batch)
         if found and found.size not in (None, len(setup.data)):
-            raise GradscopeError.of(
-                "the model is written for batches of exactly {} rows, and this one has {:,}.\n"
-                "Choose that many, as with {--slice 0:{}}.",
-                found.size,
-                len(setup.data),
-                found.size,
+            raise GradscopeError(
+                f"the model is written for batches of exactly {found.size} rows, and this one has "
+                f"{len(setup.data):,}.\n"
+                + Message("Choose that many, as with {--slice 0:{}}.", found.size)
             )
 
     def feed(self, batch: Batch) -> Feed:
@@ -95,9 +88,8 @@ class Aggregate(Job):
                     noise = np.sqrt(moments.deviations.sum() / rows)
                     attributes["snr"] = float(np.linalg.norm(moments.total / rows) / noise)
                 attributes["method"] = methods[name]
-                describe.put_weight(
-                    writer, engine, ("variance", name), moments.deviations / rows, note=None
-                )
+                variance = moments.deviations / rows
+                describe.put_weight(writer, engine, ("variance", name), variance, note=None)
             describe.put_weight(writer, engine, ("aggregate", name), gradient, **attributes)
         for name, gradient in penalty.items():
             describe.put_weight(writer, engine, ("penalty", name), gradient, note=None)
@@ -146,15 +138,11 @@ class Aggregate(Job):
         tolerance = 0.5 if random else 1e-2 if structure.precision == 2 else 1e-4
         if abs(together - mean) > tolerance * max(abs(together), abs(mean)) + 1e-6:
             writer.warn(
-                Message(
-                    "{--reduction mean} and batch differ for this model: on the first {} rows the "
-                    "mean loss is {:.5g}, and Keras's loss for them as one batch is {:.5g}. Masks, "
-                    "ignored classes, a summed loss or add_loss term, and losses such as Dice can "
-                    "do this. Training follows {--reduction batch}.",
-                    rows,
-                    mean,
-                    together,
-                )
+                Message("{--reduction mean} and batch differ for this model: ")
+                + f"on the first {rows} rows the mean loss is {mean:.5g}, and Keras's loss for "
+                f"them as one batch is {together:.5g}. Masks, ignored classes, a summed loss or "
+                "add_loss term, and losses such as Dice can do this. "
+                + Message("Training follows {--reduction batch}.")
             )
 
 

@@ -24,11 +24,8 @@ def chance_loss(setup: Setup) -> float | None:
         if not loss:
             continue
         if output.classes and loss.name.endswith("crossentropy"):
-            shape = (
-                (*y.shape[: len(output.shape)], output.classes)
-                if loss.kind == "sparse"
-                else y.shape
-            )
+            one_hot = *y.shape[: len(output.shape)], output.classes
+            shape = one_hot if loss.kind == "sparse" else y.shape
             guess = np.full(shape, 0.5 if loss.kind == "binary" else 1 / output.classes)
             guess *= not loss.argument("from_logits")
         elif loss.name in _BY_DISTANCE:

@@ -24,7 +24,7 @@ from gradscope.run.operators import BatchHessian, OnWeights, Operator, not_finit
 from gradscope.run.programs import no_gradient
 from gradscope.run.result_file import add_remarks, writer_for
 from gradscope.run.setup import Setup
-from gradscope.store import Stored, Writer
+from gradscope.store import Stored
 
 DRAWS, _TOLERANCE, _KEPT_BYTES = 32, 1e-4, 2**28
 
@@ -32,11 +32,10 @@ DRAWS, _TOLERANCE, _KEPT_BYTES = 32, 1e-4, 2**28
 def compute(
     model: Model, data: object, options: Options, matrix: Matrix, top: int, weights: Patterns
 ) -> Stored:
+    arguments = {"matrix": matrix, "top": top, "weights": weights}
     with (
         Setup(model, data, options, optimizer=True, about_training=True) as setup,
-        writer_for(
-            setup, "curvature", {"matrix": matrix, "top": top, "weights": weights}
-        ) as writer,
+        writer_for(setup, "curvature", arguments) as writer,
     ):
         engine, seed = setup.engine, setup.options["seed"]
         chosen, reasons = choose_weights(engine.names, weights, setup.options["include_frozen"])
@@ -59,7 +58,11 @@ def compute(
         describe.list_missing_weights(writer, engine, "trace", reasons)
         writer.record("stability", found := _stability(setup, operator, weights))
         writer.record("rate_limit", found.get("limit"))
-        _remark(writer, setup, operator, matrix)
+        if matrix == "ggn" and (text := stand_in(engine, setup.like())):
+            writer.record("matrix", "empirical Fisher")
+            writer.warn(text)
+        add_remarks(writer, setup)
+        describe.note_method(writer, setup, operator.program)
         return writer.commit()
 
 
@@ -194,11 +197,3 @@ def _why_no_limit(setup: Setup, weights: Patterns) -> str | None:
     if weights is not None and trained - set(choose_weights(engine.names, weights, False)[0]):
         return Message("{--weights=} leaves out some that are trained.")
     return None
-
-
-def _remark(writer: Writer, setup: Setup, operator: Operator, matrix: Matrix) -> None:
-    if matrix == "ggn" and (text := stand_in(setup.engine, setup.like())):
-        writer.record("matrix", "empirical Fisher")
-        writer.warn(text)
-    add_remarks(writer, setup)
-    describe.note_method(writer, setup, operator.program)

@@ -23,6 +23,10 @@ def row_squares(values: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", flat, flat, dtype=np.float64)
 
 
+def norm_of(values: np.ndarray) -> float:
+    return float(np.sqrt(row_squares(values[None])[0]))
+
+
 def size_attributes(size: Size, note: str | None = None) -> dict[str, Any]:
     remarks = [note] if note else []
     if size.bad_rows:
@@ -32,13 +36,6 @@ def size_attributes(size: Size, note: str | None = None) -> dict[str, Any]:
     elif size.squares == 0:
         remarks.append(_ZERO)
     return {"norm": float(np.sqrt(size.squares)), "note": "; ".join(remarks) or None}
-
-
-def whole_attributes(values: np.ndarray) -> dict[str, Any]:
-    """The norm and note of a tensor that has no row axis."""
-    norm = float(np.sqrt(row_squares(values[None])[0]))
-    bad = "NaN or infinite; `gradscope doctor` finds the rows and where it starts"
-    return {"norm": norm, "note": _ZERO if norm == 0 else None if np.isfinite(norm) else bad}
 
 
 def weight_attributes(engine: Engine, name: str) -> dict[str, Any]:
@@ -58,9 +55,10 @@ def list_missing_weights(
 def put_weight(writer: Writer, engine: Engine, key: Key, values: Any, **attributes: object) -> None:
     values = np.asarray(values, engine.network.dtype.name)
     writer.put(key, values)
-    writer.describe(
-        key, **weight_attributes(engine, key[1]) | whole_attributes(values) | attributes
-    )
+    norm = norm_of(values)
+    bad = "NaN or infinite; `gradscope doctor` finds the rows and where it starts"
+    size = {"norm": norm, "note": _ZERO if norm == 0 else None if np.isfinite(norm) else bad}
+    writer.describe(key, **weight_attributes(engine, key[1]) | size | attributes)
 
 
 def describe_rows(writer: Writer, program: Program, sizes: dict[Key, Size]) -> None:

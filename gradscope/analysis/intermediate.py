@@ -68,11 +68,9 @@ class GradCam(AtSites):
         if not self._mapped:
             reasons = list(missing_sites(self.program).values())
             why = f"no gradient ({reasons[0]})" if reasons else "no positions to draw a map over"
-            raise GradscopeError.of(
-                "{--gradcam} needs a feature map, but {} has {}.\n"
-                "Choose a layer before the pooling or flattening with {--layer=}.",
-                listing(layers),
-                why,
+            raise GradscopeError(
+                Message("{--gradcam} needs a feature map, but {} has {}.\n", listing(layers), why)
+                + Message("Choose a layer before the pooling or flattening with {--layer=}.")
             )
 
     def tensors(self, batch: Batch, out: BatchResult, results: Results) -> Arrays:

@@ -32,12 +32,12 @@ def compute(model: Model, data: object, options: Options, weights: Patterns) -> 
         ) from error
 
 
-def _shapes(model: Model, data: object, weights: Patterns, parsed: Options) -> Stored:
+def _shapes(model: Model, data: object, weights: Patterns, options: Options) -> Stored:
     notes = []
     try:
-        setup = Setup(model, data, parsed, made_up=True)
+        setup = Setup(model, data, options, made_up=True)
     except NoLoss:
-        setup = Setup(model, data, {**parsed, "of": "output"}, made_up=True)
+        setup = Setup(model, data, {**options, "of": "output"}, made_up=True)
         notes.append("The model has no loss, so these are gradients of the sum of its outputs.")
     with setup, writer_for(setup, "shapes", {"weights": weights}) as writer:
         entries = _entries(setup, weights, writer, real=data is not None)

@@ -74,7 +74,7 @@ class Message(str):
 
 
 def as_message(text: str) -> Message:
-    return text if isinstance(text, Message) else Message.of([text])
+    return text if isinstance(text, Message) else Message.of([str(text)])
 
 
 def with_keywords(text: str) -> str:

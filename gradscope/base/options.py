@@ -57,9 +57,7 @@ class Flag:
     above: float | None = None
     repeats: bool = False
     required: bool = False
-    read: Callable[[str], object] | None = (
-        None  # from the command line's text; may raise ValueError
-    )
+    read: Callable[[str], object] | None = None  # of the typed text; may raise ValueError
     off: str | None = None  # the help of --no-NAME, for what is on by default
     section: str = "Options"
 

@@ -21,33 +21,20 @@ def pixel_warning(spec: Input, values: np.ndarray) -> str | None:
     picture = values.ndim >= 4 or (whole and values[0].size >= 64 and high >= 250)
     if not picture:
         return None
-    return Message(
-        "input '{}' looks like unscaled pixels ({:g} to {:g}), and the model does not rescale "
-        "it. If it was trained on values in 0-1, add {--scale 1/255}.",
-        spec.name,
-        low,
-        high,
-        code="pixels",
-    )
+    seen = f"input '{spec.name}' looks like unscaled pixels ({low:g} to {high:g})"
+    advice = Message("If it was trained on values in 0-1, add {--scale 1/255}.", code="pixels")
+    return f"{seen}, and the model does not rescale it. " + advice
 
 
 def logits_warning(output: Output) -> str | None:
     """Warn when the loss's `from_logits` contradicts the output's last activation."""
+    seen = f"the loss has from_logits={bool(output.from_logits)}, but output '{output.name}'"
     if output.from_logits and output.activation:
-        return Message(
-            "the loss has from_logits=True, but output '{}' ends in {}, so it holds "
-            "probabilities. Use from_logits=False, or remove the activation.",
-            output.name,
-            output.activation,
-            code="logits",
-        )
+        advice = Message("Use from_logits=False, or remove the activation.", code="logits")
+        return f"{seen} ends in {output.activation}, so it holds probabilities. " + advice
     if output.from_logits is False and output.unbounded:
-        return Message(
-            "the loss has from_logits=False, but output '{}' does not end in softmax or "
-            "sigmoid. If it holds logits, add {--from-logits}.",
-            output.name,
-            code="logits",
-        )
+        advice = Message("If it holds logits, add {--from-logits}.", code="logits")
+        return f"{seen} does not end in softmax or sigmoid. " + advice
     return None
 
 

@@ -189,6 +189,10 @@ class Data:
             raise ValueError(f"positions {start}:{stop} hold none of the {len(self)} rows")
         return self._read(rows)
 
+    def position(self, row: int) -> int:
+        """Among the chosen rows, of the one with this number in the data."""
+        return int(np.searchsorted(self.index, row))
+
     def names(self, rows: np.ndarray) -> np.ndarray | None:
         """Of these rows, which are ascending numbers in the data."""
         with reading("the data"):

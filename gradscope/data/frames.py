@@ -30,12 +30,8 @@ def index_of(frame: "DataFrame", name: str) -> Field | None:
 
 def ordered_categories(dtype: object) -> tuple[str, ...] | None:
     """Those of an ordered Categorical, unless they are numbers, which stay numbers."""
-    categories = getattr(dtype, "categories", None)
-    if (
-        categories is None
-        or not getattr(dtype, "ordered", False)
-        or categories.dtype.kind in "biuf"
-    ):
+    categories = getattr(dtype, "categories", None) if getattr(dtype, "ordered", False) else None
+    if categories is None or categories.dtype.kind in "biuf":
         return None
     return tuple(categories.astype(str))
 

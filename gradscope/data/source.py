@@ -120,9 +120,8 @@ class Source:
         with suppress(GradscopeError), reading(self._contents.name):
             for field in members(self._contents.select(inputs, (spec,), log).y or [])[:1]:
                 count_rows([field])
-                return with_classes(
-                    replace(field, flat=True), spec, class_names(self._options.classes), log
-                )
+                names = class_names(self._options.classes)
+                return with_classes(replace(field, flat=True), spec, names, log)
         return None
 
 
@@ -149,14 +148,11 @@ def open_source(data: object, options: DataOptions) -> Source:
             contents = Frame(data, options, resources)
         else:
             contents = open_live(data, options, resources)
+        name, warn = contents.name, contents.log.warn
         if not isinstance(contents, Table) and options.header is not None:
-            contents.log.warn(
-                Message("{--header=} has no effect on {}: it is no text table.", contents.name)
-            )
+            warn(Message("{--header=} has no effect on {}: it is no text table.", name))
         lists = options.classes is not None or options.vocabulary is not None
         if options.encoding and not (contents.is_text or lists):
-            contents.log.warn(
-                Message("{--encoding=} has no effect on {}: it is no text file.", contents.name)
-            )
+            warn(Message("{--encoding=} has no effect on {}: it is no text file.", name))
         on_failure.pop_all()
     return Source(contents)

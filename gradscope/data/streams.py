@@ -221,7 +221,8 @@ class Stream(Contents):
                 break
             if count == INFINITE and not length:  # a PyDataset that has sliced past its arrays
                 break
-            if needed is None and count < 0 and _endless(rows, size):
+            too_much = rows > limits.STREAM_ROWS or size > limits.STREAM_BYTES
+            if needed is None and count < 0 and too_much:
                 raise GradscopeError(
                     f"the dataset does not know its length, and has not ended after {rows:,} "
                     f"rows.\n{BOUND}"
@@ -255,7 +256,3 @@ def _shows_order(array: Array) -> bool:
     counts = Counter(map(repr, values.reshape(len(values), -1)[:, :64].tolist())).values()
     arrangements = math.lgamma(len(values) + 1) - sum(math.lgamma(n + 1) for n in counts)
     return arrangements > math.log(10_000)
-
-
-def _endless(rows: int, size: int) -> bool:
-    return rows > limits.STREAM_ROWS or size > limits.STREAM_BYTES

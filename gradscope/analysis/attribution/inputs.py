@@ -39,12 +39,9 @@ def compute(model: Model, data: object, options: Options, method: str, **given: 
     for name in given:
         users = [known for known, kind in _METHODS.items() if name in kind.takes]
         if method not in users:
-            raise GradscopeError.of(
-                "{} does not apply to {--method {}}.\nLeave it out, or use {--method {}}.",
-                Option(name),
-                method,
-                " or ".join(users),
-            )
+            text = "{} does not apply to {--method {}}.\nLeave it out, or use {--method {}}{}."
+            others = "".join(f" or {other}" for other in users[1:])
+            raise GradscopeError.of(text, Option(name), method, users[0], others)
     return run(_METHODS[method], model, data, {"method": method, **given}, options)
 
 
@@ -165,13 +162,7 @@ class Moving(Inputs):
 class SmoothGrad(Moving):
     takes = ("steps", "noise")
 
-    def __init__(
-        self,
-        setup: Setup,
-        method: str,
-        steps: int = smoothgrad.SAMPLES,
-        noise: float = smoothgrad.NOISE,
-    ) -> None:
+    def __init__(self, setup: Setup, method: str, steps: int = 50, noise: float = 0.15) -> None:
         super().__init__(setup, method)
         self._steps, self._noise = steps, noise
         has_columns = any(x.ndim <= 2 or x[0].size == 1 for x in self.trial.points.values())
@@ -207,11 +198,8 @@ class Integrated(Moving):
         self, setup: Setup, method: str, steps: int | None = None, baseline: object = None
     ) -> None:
         if len(layers := setup.engine.objective.layers) > 1:
-            raise GradscopeError.of(
-                "integrated gradients explain one objective, but {--of=} matches {}.\n"
-                "Name one layer.",
-                listing(layers),
-            )
+            seen = Message("integrated gradients explain one objective, but {--of=} matches ")
+            raise GradscopeError(seen + f"{listing(layers)}.\nName one layer.")
         super().__init__(setup, method)
         self._steps, self._given = steps, baseline is not None
         self._mean = isinstance(baseline, str) and baseline == "mean"
@@ -240,11 +228,9 @@ class Integrated(Moving):
         start = "the data's mean" if self._mean else "the baseline" if self._given else "zeros"
         if not self._given and (far := far_from_zero(self.setup, self.trial, self.padding)):
             writer.warn(
-                Message(
-                    "The baseline of zeros lies far outside the data in {}, so the scores compare "
-                    "each row with one that never occurs. Use {--baseline mean}.",
-                    listing(far, 4),
-                )
+                f"The baseline of zeros lies far outside the data in {listing(far, 4)}, so the "
+                "scores compare each row with one that never occurs. "
+                + Message("Use {--baseline mean}.")
             )
         if self._given and self.embedded and not self._mean:
             start += ", read as token ids where the input is ids"
@@ -271,13 +257,11 @@ def _not_converged(row: int, error: float) -> str:
         seen = "are not finite, or miss an objective that does not change"
     else:
         seen = f"miss its objective's change by {error:.1%}"
-    return (
-        f"the integrated gradients of row {row} {seen}, and more steps did not help.\n"
-        + Message(
-            "Try another {--baseline=}, or use {--method times-input}. With {--steps K}, the sum "
-            "over K steps is given whatever its error."
-        )
+    advice = Message(
+        "Try another {--baseline=}, or use {--method times-input}. With {--steps K}, the sum "
+        "over K steps is given whatever its error."
     )
+    return f"the integrated gradients of row {row} {seen}, and more steps did not help.\n" + advice
 
 
 _METHODS: dict[str, type[Inputs]] = {

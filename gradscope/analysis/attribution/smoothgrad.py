@@ -4,8 +4,6 @@ import numpy as np
 
 from gradscope.analysis.attribution.moved import MovableBatch, Points, row_sums
 
-SAMPLES = 50
-NOISE = 0.15
 _LEAST_ROWS = 8
 _OTHER_UNITS = 5  # how many times a column's range a row's must be, to be in other units
 

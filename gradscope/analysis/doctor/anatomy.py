@@ -1,13 +1,12 @@
 """Reading a traced pass: which layer an operation belongs to, and what comes before it."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import tensorflow as tf
 
 from gradscope.engine import graphs
 from gradscope.models.forward import Forward
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 RELUS = ("Relu", "Relu6")
 SQUASHES = ("Sigmoid", "Tanh")
@@ -21,10 +20,10 @@ class Anatomy:
         self.run = run
         self.positions = {op: n for n, op in enumerate(run.graph.get_operations())}
 
-    def layer(self, op: "tf.Operation") -> str | None:
+    def layer(self, op: tf.Operation) -> str | None:
         return self.run.layer_of(op) if op in self.positions else None
 
-    def place(self, op: "tf.Operation") -> str:
+    def place(self, op: tf.Operation) -> str:
         """The operation's layer. An activation between layers goes by the one that it follows."""
         if op not in self.positions:
             return "the loss"
@@ -51,7 +50,7 @@ class Anatomy:
         }
 
 
-def maker(tensor: "tf.Tensor") -> Any:
+def maker(tensor: tf.Tensor) -> Any:
     """The operation that computed these values, before any copy, cast or reshape."""
     while tensor.op.type in _COPIES:
         tensor = tensor.op.inputs[0]

@@ -25,9 +25,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         with one_batch("judging this loss", size, by_choice=False):
             gradients = engine.as_one_batch(names, feed, penalty=False).gradients
         found[:] = [np.abs(gradients.get(name, 0)).max() for name in names]
-    judged = (
-        f"{counted(len(batches), 'batch').replace('hs', 'hes')} of {size} rows, in the data's order"
-    )
+    noun = "batch" if len(batches) == 1 else "batches"
+    judged = f"{len(batches)} {noun} of {size} rows, in the data's order"
     yield Finding(
         "batch-loss",
         "note",

@@ -39,11 +39,8 @@ class Evidence:
             if is_a(layer, "BatchNormalization") and layer.trainable and layer.built
         ]
 
-    def position(self, row: int) -> int:
-        return int(np.argmax(self.setup.data.index == row))
-
     def read(self, row: int) -> Batch:
-        position = self.position(row)
+        position = self.setup.data.position(row)
         return self.setup.data.read(position, position + 1)
 
     def case(self, row: int) -> Case:

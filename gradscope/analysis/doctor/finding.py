@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from gradscope.data import Data
 from gradscope.run.reducers import NO_ROWS, RowSet
 
 Severity = Literal["error", "warning", "note"]
-SEVERITIES = ("error", "warning", "note")
+SEVERITIES = get_args(Severity)
 
 
 @dataclass(frozen=True)

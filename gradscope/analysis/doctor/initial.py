@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gradscope.analysis.doctor.evidence import Evidence
-from gradscope.analysis.doctor.finding import Finding
+from gradscope.analysis.doctor.finding import Finding, Severity
 from gradscope.analysis.doctor.trials import Trials
 from gradscope.base.errors import listing
 from gradscope.engine.request import Request
@@ -71,13 +71,8 @@ def check(
             f"{max(slow.gain, 0):.2g}, and by {max(quick.gain, 0):.2g} with them scaled up."
         )
         stalls = slow.gain < quick.gain / 2 or own[-1] < FAINT / 1000 * other[-1]
-        yield Finding(
-            "initialization",
-            "warning" if stalls else "note",
-            evidence.layers(names),
-            message,
-            _ADVICE,
-        )
+        severity: Severity = "warning" if stalls else "note"
+        yield Finding("initialization", severity, evidence.layers(names), message, _ADVICE)
 
 
 def fresh_weights(trials: Trials) -> dict[str, np.ndarray]:

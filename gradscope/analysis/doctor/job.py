@@ -128,7 +128,7 @@ class Doctor(Job):
         findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
         writer.record("findings", [finding.record(self.setup.data) for finding in findings])
         named = (row for finding in findings for row in finding.rows.rows[:_SAMPLES_EACH])
-        keep_samples(writer, self.setup, map(evidence.position, named))
+        keep_samples(writer, self.setup, map(self.setup.data.position, named))
         for name, method in () if self.needs_batch else self.program.methods.items():
             writer.describe(
                 ("norms", name),

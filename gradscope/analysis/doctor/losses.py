@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+
+import tensorflow as tf
 
 from gradscope.analysis.doctor.anatomy import Anatomy, maker
 from gradscope.analysis.doctor.evidence import Evidence
@@ -12,10 +13,8 @@ from gradscope.data import Output
 from gradscope.models.dialect import logits_of
 from gradscope.run.reducers import Extent
 
-if TYPE_CHECKING:
-    import tensorflow as tf
-
 _PROBABILITIES = ("Softmax", "Sigmoid")
+_ENDINGS = {"binary": "sigmoid", "sparse": "softmax", "categorical": "softmax"}
 _ROUNDING = 1e-3
 _SQUEEZED = "Probabilities read as logits can never be confident, so the loss stalls."
 
@@ -38,14 +37,12 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             # Keras finds the logits only behind the very last operation.
             spec = spec if logits_of(output) is not None else replace(spec, activation=None)
             if found := _structure(anatomy, spec, op) or _pairing(spec, op, values):
-                severity, message, advice = found
-                yield Finding(
-                    "loss-mismatch", severity, [anatomy.layer(op) or spec.name], message, advice
-                )
+                (severity, message, advice), where = found, anatomy.layer(op) or spec.name
+                yield Finding("loss-mismatch", severity, [where], message, advice)
 
 
 def _structure(
-    anatomy: Anatomy, spec: Output, op: "tf.Operation"
+    anatomy: Anatomy, spec: Output, op: tf.Operation
 ) -> tuple[Severity, str, str] | None:
     two_classes = "For two classes, use one sigmoid unit with binary_crossentropy."
     if op.type == "Softmax" and op.outputs[0].shape[-1] == 1:
@@ -60,7 +57,7 @@ def _structure(
     return None
 
 
-def _pairing(spec: Output, op: "tf.Operation", values: Extent) -> tuple[Severity, str, str] | None:
+def _pairing(spec: Output, op: tf.Operation, values: Extent) -> tuple[Severity, str, str] | None:
     function = op.type.lower()
     if spec.from_logits and op.type in _PROBABILITIES:
         message = f"The loss has from_logits=True, but the output has been through a {function}"
@@ -79,9 +76,7 @@ def _pairing(spec: Output, op: "tf.Operation", values: Extent) -> tuple[Severity
             return "error", f"{message}: its values, {span}, are clipped as probabilities.", advice
         if spec.unbounded:
             return "warning", f"{message}, so nothing keeps it between 0 and 1.", advice
-    expected = {"binary": "sigmoid", "sparse": "softmax", "categorical": "softmax"}.get(
-        spec.loss or ""
-    )
+    expected = _ENDINGS.get(spec.loss or "")
     if spec.activation and expected and spec.activation != expected:
         return (
             "note",

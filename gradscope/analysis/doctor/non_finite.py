@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.doctor.operations import Case
-
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 _ROOT = "a square root", "Keep its argument above zero, as in sqrt(maximum(x, 0) + 1e-12)."
 _LOG = "a logarithm", "Keep its argument above zero, as in log(maximum(x, 1e-7))."
@@ -58,15 +56,10 @@ def in_data(evidence: Evidence) -> Iterator[Finding]:
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    named = set()
-    for start, rows, remark in evidence.by_cause(
-        evidence.totals["bad",], partial(_start, evidence)
-    ):
-        named.add(start.where)
-        yield Finding(
-            start.code, "error", [start.where], start.message + remark, start.advice, rows
-        )
-    yield from _weights(evidence, named)
+    found = evidence.by_cause(evidence.totals["bad",], partial(_start, evidence))
+    for (where, message, advice, code), rows, remark in found:
+        yield Finding(code, "error", [where], message + remark, advice, rows)
+    yield from _weights(evidence, {start.where for start, _, _ in found})
 
 
 def _weights(evidence: Evidence, named: set[str]) -> Iterator[Finding]:
@@ -115,7 +108,7 @@ def _start(evidence: Evidence, case: Case) -> _Start:
     return _Start(place, message, advice)
 
 
-def _forward(case: Case, op: "tf.Operation") -> _Start:
+def _forward(case: Case, op: tf.Operation) -> _Start:
     if weight := case.weight_read_by(op):
         return _Start(
             weight, f"It starts in the weights: {weight} holds NaN or infinity.", _RESTORE
@@ -129,7 +122,7 @@ def _forward(case: Case, op: "tf.Operation") -> _Start:
     return _Start(place, message, advice)
 
 
-def _described(case: Case, op: "tf.Operation") -> tuple[str, str]:
+def _described(case: Case, op: tf.Operation) -> tuple[str, str]:
     if op.type in _OPERATIONS:
         return _OPERATIONS[op.type]
     if "ctc" in op.name.lower():

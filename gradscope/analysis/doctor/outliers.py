@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradscope.analysis.doctor.evidence import Evidence, float_arrays, row_sizes
-from gradscope.analysis.doctor.finding import Finding
+from gradscope.analysis.doctor.finding import Finding, Severity
 from gradscope.analysis.doctor.tallies import quantile
 from gradscope.run.reducers import RowSet
 
 ENOUGH_ROWS = 16
 OVER_MEDIAN, OVER_MEAN, ODD_VALUES = 10, 5, 25
+_ODD_ADVICE = "Look for a wrong unit, a missed scaling, or a code such as -999 for 'missing'."
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -27,27 +28,16 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             f"These rows have gradient norms of up to {max(norms.values()):.3g}, against a median "
             f"of {median:.2g}, and make up {sum(norms.values()) / total:.0%} of the sum of norms."
         )
-        rows = RowSet.of(list(norms))
         if odd:
-            role, name = odd
-            yield Finding(
-                "outlier-examples",
-                "warning",
-                [name],
-                f"{message} Their {role.replace('input', 'inputs')} hold values over {ODD_VALUES} "
-                "times the usual size.",
-                "Look for a wrong unit, a missed scaling, or a code such as -999 for 'missing'.",
-                rows,
-            )
+            role, where = "inputs" if odd[0] == "input" else odd[0], odd[1]
+            message += f" Their {role} hold values over {ODD_VALUES} times the usual size."
+            advice = _ODD_ADVICE
         else:
-            yield Finding(
-                "outlier-examples",
-                "note",
-                ["the data"],
-                f"{message} In a trained model, such rows are often hard or mislabelled.",
-                "Check their labels. `gradscope rank` lists them beside the predictions.",
-                rows,
-            )
+            where = "the data"
+            message += " In a trained model, such rows are often hard or mislabelled."
+            advice = "Check their labels. `gradscope rank` lists them beside the predictions."
+        severity: Severity = "warning" if odd else "note"
+        yield Finding("outlier-examples", severity, [where], message, advice, RowSet.of([*norms]))
 
 
 def _odd_array(evidence: Evidence, row: int) -> tuple[str, str] | None:

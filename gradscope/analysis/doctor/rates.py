@@ -62,11 +62,8 @@ def _too_low(trials: Trials, own: Trial, loss: float, chance: float | None) -> F
     # A schedule may be warming up or spent, and a model that has learnt may be fine-tuned.
     if trials.scheduled or not chance or not LEARNT * chance < loss or own.start == math.inf:
         return None
-    if (
-        own.update >= TINY_UPDATE
-        or abs(own.gain) / own.steps * MOST_STEPS > chance / 10
-        or not own.rate
-    ):
+    learns = abs(own.gain) / own.steps * MOST_STEPS > chance / 10
+    if own.update >= TINY_UPDATE or learns or not own.rate:
         return None
     own = trials.run(trials.long)
     others = _sweep(lambda factor: trials.run(trials.long, factor), 10, own)

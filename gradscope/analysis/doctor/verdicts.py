@@ -40,17 +40,15 @@ def verdicts(
     trained = broken or (not problem and batches_trained(optimizers[0]) > 0)
     learnt = chance is not None and loss < LEARNT * chance
     wrecked = broken or (trained and chance is not None and not learnt)
+    found: list[Finding] = []
     try:
         with (
             own_random_state(setup.options["seed"]),
             explained("a trial on a copy failed"),
             np.errstate(all="ignore"),
         ):
-            found = (
-                []
-                if learnt or broken
-                else list(initial.check(evidence, trials, loss, chance, trained))
-            )
+            if not (learnt or broken):
+                found += initial.check(evidence, trials, loss, chance, trained)
             faults = [f for f in (*found, *earlier) if f.severity != "note"]
             faults = [
                 f for f in faults if not wrecked or f in found or f.code in _NOT_FROM_TRAINING

@@ -36,11 +36,7 @@ class Roots(Job):
     """Sums over the columns of G's square root: covariances or, given `bases`, squares in those."""
 
     def __init__(
-        self,
-        setup: Setup,
-        weights: tuple[str, ...],
-        checkpoint: list[str],
-        bases: Arrays | None = None,
+        self, setup: Setup, weights: tuple[str, ...], checkpoint: list[str], bases: Arrays | None
     ) -> None:
         super().__init__(setup)
         self._bases, self._columns_loop = bases, Loop()
@@ -52,9 +48,7 @@ class Roots(Job):
 
     @property
     def batch_size(self) -> int:
-        return max(
-            1, super().batch_size // (1 if self.setup.options["batch_size"] else self._columns)
-        )
+        return self.setup.options["batch_size"] or max(1, super().batch_size // self._columns)
 
     def step(self, batch: Batch) -> BatchResult:
         columns = feed_rows(self._feed(batch))  # even one row's may not fit at once
@@ -82,15 +76,16 @@ class Roots(Job):
 def fit(passes: Passes, weights: tuple[str, ...], checkpoint: list[str], title: str) -> Arrays:
     """Each weight's "left" and "right" basis, where it has one, and G's "diagonal" in them."""
 
+    def sums(of: str, bases: Arrays | None) -> Totals:
+        return passes.totals(of + title, Roots, weights=weights, checkpoint=checkpoint, bases=bases)
+
     def bases() -> Arrays:
-        totals = passes.totals(f"Covariances{title}", Roots, weights=weights, checkpoint=checkpoint)
+        totals = sums("Covariances", None)
         dtype = passes.setup.engine.network.dtype.name
         return {key: _eigenvectors(totals.pop(key).value).astype(dtype) for key in list(totals)}
 
     def diagonals() -> Arrays:
-        totals = passes.totals(
-            f"Eigenvalues{title}", Roots, weights=weights, checkpoint=checkpoint, bases=found
-        )
+        totals = sums("Eigenvalues", found)
         return {key: total.value / len(passes.setup.data) for key, total in totals.items()}
 
     found = passes.kept(bases)

@@ -16,7 +16,7 @@ from gradscope.base.errors import listing
 from gradscope.base.messages import Message
 from gradscope.base.options import Patterns
 from gradscope.data import Batch
-from gradscope.engine.request import Results
+from gradscope.engine.request import Form, Results
 from gradscope.engine.trace.objectives import Loss
 from gradscope.run.job import Arrays, BatchResult, Passes
 from gradscope.run.loop import Loop, Rows
@@ -50,16 +50,8 @@ class Influence(Scoring):
         choice = {name.removeprefix("query_"): value for name, value in choice.items()}
         self._queries = queries = open_queries(setup, query, choice)
         self._close = weakref.finalize(self, queries.close)
-        super().__init__(
-            setup,
-            weights,
-            checkpoints,
-            None if project else "inner",
-            project,
-            method,
-            damping,
-            prepared,
-        )
+        form: Form | None = None if project else "inner"
+        super().__init__(setup, weights, checkpoints, form, project, method, damping, prepared)
         self._top, self._project = top, project
         self.fingerprints["query"] = queries.fingerprint()
         self._memo: Memo[Results] = Memo()
@@ -139,7 +131,7 @@ class Influence(Scoring):
         if (names := queries.names(queries.index)) is not None:
             writer.put(("queries", "name"), names)
         listed = (entry["row"] for one in found for entry in one["helps"] + one["hurts"])
-        keep_samples(writer, self.setup, map(self.position, listed))
+        keep_samples(writer, self.setup, map(self.setup.data.position, listed))
         keep_samples(writer, self.setup, range(len(queries)), queries, "query_samples")
         self.remark(writer, totals["size",])
         self._remark_on_queries(writer, totals["helps",])
@@ -147,7 +139,7 @@ class Influence(Scoring):
 
     def _listed(self, best: list[tuple[int, float]], sign: int) -> list[dict[str, Any]]:
         data, labelled = self.setup.data, self.predictions.labelled
-        return [labelled(data, self.position(row)) | {"score": sign * score} for row, score in best]
+        return [labelled(data, data.position(row)) | {"score": sign * score} for row, score in best]
 
     def _remark_on_queries(self, writer: Writer, helps: Top) -> None:
         queries, data = self._queries, self.setup.data
@@ -162,13 +154,9 @@ class Influence(Scoring):
             writer.warn(f"Every score is NaN or infinite for query {listing(bad)}.")
         if self._project:
             writer.warn(
-                Message(
-                    "The scores are approximate: gradients were projected to {:,} numbers. A "
-                    "score's typical error is {:.1%} of the product of the two gradients' norms. "
-                    "Leave out {--project=} for exact ones.",
-                    self._project,
-                    self._project ** (-0.5),
-                )
+                f"The scores are approximate: gradients were projected to {self._project:,} "
+                f"numbers. A score's typical error is {self._project**-0.5:.1%} of the product of "
+                "the two gradients' norms. " + Message("Leave out {--project=} for exact ones.")
             )
         if not isinstance(self.engine.objective, Loss):
             writer.warn(

@@ -15,6 +15,7 @@ from gradscope.analysis.curvature import operator_for, traces
 from gradscope.analysis.influence import ekfac
 from gradscope.analysis.influence.inner import dense_rows
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.engine.curvature.products import MOST_COLUMNS, width
 from gradscope.engine.request import Results
 from gradscope.run.job import Arrays, Passes
@@ -146,10 +147,8 @@ class BySolving(Inverse):
         try:
             return state | {("factor",): scipy.linalg.cholesky(matrix.T, True, overwrite_a=True)}
         except ValueError as error:
-            raise GradscopeError.of(
-                "the curvature is not positive with {--damping {:.3g}}. Give a larger one.",
-                state["damping",],
-            ) from error
+            text = "the curvature is not positive with {--damping {:.3g}}. Give a larger one."
+            raise GradscopeError.of(text, state["damping",]) from error
 
     def _solved(self, results: Results) -> dict[str, np.ndarray]:
         forms = ekfac.forms(results)
@@ -164,12 +163,9 @@ class BySolving(Inverse):
     def _iterated(self, row: np.ndarray) -> np.ndarray:
         found, unfinished = cg(self._matrix, row, rtol=_TOLERANCE, maxiter=_MOST_STEPS)
         if unfinished:
-            raise GradscopeError.of(
-                "conjugate gradients did not converge in {:,} steps.\n"
-                "A {--damping=} above {:.3g} takes fewer.",
-                _MOST_STEPS,
-                self.damping,
-            )
+            seen = f"conjugate gradients did not converge in {_MOST_STEPS:,} steps.\n"
+            advice = Message("A {--damping=} above {:.3g} takes fewer.", self.damping)
+            raise GradscopeError(seen + advice)
         return np.asarray(found)
 
     @cached_property

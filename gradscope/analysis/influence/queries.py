@@ -86,14 +86,8 @@ def _options(setup: Setup, query: object, choice: dict[str, Any]) -> DataOptions
     if not named or own.split:
         return own
     if not own.x and _same(query, setup.given[1]):
-        return replace(
-            training,
-            y=own.y or training.y,
-            slice=own.slice,
-            rows=own.rows,
-            sample=None,
-            class_weight=None,
-        )
+        rows = replace(training, slice=own.slice, rows=own.rows, sample=None)
+        return replace(rows, y=own.y or training.y, class_weight=None)
     # A file of labels belongs to the training rows, and so may the labels of another --x.
     keys = [key for key in training.y if not os.path.isfile(key.rpartition("=")[2])]
     if own.x and _same(query, setup.given[1]):

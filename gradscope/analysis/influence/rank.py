@@ -55,7 +55,7 @@ class Rank(Scoring):
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         data, best = self.setup.data, totals["top",].above(-np.inf)
-        positions = [self.position(row) for row, _ in best]
+        positions = [data.position(row) for row, _ in best]
         records = [
             {"row": row, "score": score} | self.predictions.describe(data, position)
             for (row, score), position in zip(best, positions, strict=True)

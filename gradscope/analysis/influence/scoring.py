@@ -4,13 +4,12 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from gradscope.analysis import describe
 from gradscope.analysis.influence.snapshots import Snapshots
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.messages import Message
 from gradscope.base.options import Patterns
+from gradscope.base.text import counted
 from gradscope.engine.request import Curvature, Form, Request
 from gradscope.models.loading import copy_model, open_model
 from gradscope.run.checkpoints import find_checkpoints
@@ -43,10 +42,10 @@ class Scoring(Job):
         weights: Patterns,
         checkpoints: list[str] | None,
         form: Form | None,
-        project: int | None = None,
-        method: str = "dot",
-        damping: float | None = None,
-        prepared: list[Arrays] | None = None,
+        project: int | None,
+        method: str,
+        damping: float | None,
+        prepared: list[Arrays] | None,
     ) -> None:
         super().__init__(setup)
         self.method, self._damping, self._states = method, damping, prepared or []
@@ -79,15 +78,12 @@ class Scoring(Job):
         return INVERSES[self.method]
 
     def prepare(self, passes: Passes) -> list[Arrays]:
-        paths, weights = (
-            [str(path) for path in self.snapshots.paths],
-            measured_weights(self.program),
-        )
+        paths = [str(path) for path in self.snapshots.paths]
         if self.solver:
             for number in self.snapshots:
                 title = f", checkpoint {number + 1} of {len(paths)}" if paths else ""
                 with self.snapshots.at(number):
-                    inverse = self.solver(self.setup, weights, {})
+                    inverse = self.solver(self.setup, measured_weights(self.program), {})
                     inverse.fit(
                         passes, paths[number : number + 1], self._damping, self.solves(), title
                     )
@@ -107,14 +103,11 @@ class Scoring(Job):
             self._inverses[number] = self.solver(self.setup, weights, self._states[number])
         return self._inverses[number]
 
-    def position(self, row: int) -> int:
-        return int(np.searchsorted(self.setup.data.index, row))
-
     def remark(self, writer: Writer, size: Size) -> None:
         """Say what the scores are summed over, and which rows have none."""
         if paths := self.snapshots.paths:
             writer.note(
-                f"Summed over {len(paths):,} checkpoint{'s' if len(paths) > 1 else ''} "
+                f"Summed over {counted(len(paths), 'checkpoint')} "
                 f"({listing((path.name for path in paths), most=3)}). "
                 "Losses and predictions are the model's own."
             )

@@ -28,10 +28,9 @@ class Memo(Generic[Tree]):
         if key in self._kept:
             return self._kept[key]
         arrays = make()
+        nbytes = sum(array.nbytes for array in tensors_in(arrays))
         # The first is kept whatever its size: it has to fit in memory once anyway.
-        if (
-            nbytes := sum(array.nbytes for array in tensors_in(arrays))
-        ) <= self._room or not self._kept:
+        if nbytes <= self._room or not self._kept:
             self._kept[key] = arrays
             self._room -= nbytes
         return arrays

@@ -17,7 +17,7 @@ class History:
     """Remembers what one record needs of the last: the weights, and what has been warned of."""
 
     def __init__(self, entries: int = 0, seed: int = 0, keep_gradients: bool = False) -> None:
-        self._previous: Arrays = {}
+        self.previous: Arrays = {}  # the weights that the next update is measured from
         self.warnings: list[str] = []
         self._count, self._seed, self._keep = entries, seed, keep_gradients
         self._entries: dict[str, np.ndarray] = {}
@@ -30,9 +30,9 @@ class History:
         with np.errstate(all="ignore"):
             for name, gradient in reading.gradients.items():
                 weight = reading.weights[name]
-                values["norm", name] = norms[name] = _norm(gradient)
+                values["norm", name] = norms[name] = describe.norm_of(gradient)
                 values["mean_abs", name] = np.abs(gradient).sum(dtype=np.float64) / gradient.size
-                values["update_ratio", name] = _update_ratio(self._previous.get(name), weight)
+                values["update_ratio", name] = _update_ratio(self.previous.get(name), weight)
                 if self._count:
                     chosen = self._chosen(name, weight.size)
                     values["entry_value", name] = weight.take(chosen)
@@ -42,7 +42,7 @@ class History:
             whole = {("loss",): reading.loss, ("global_norm",): math.hypot(*norms.values())}
             dtype = np.result_type(np.float32, *{g.dtype for g in reading.gradients.values()})
             row = {("history", *key): np.asarray(v, dtype) for key, v in (whole | values).items()}
-        self._previous = reading.weights
+        self.previous = reading.weights
         self.warnings += self.alarms.after(reading.loss, norms, reading.chance, where)
         return {("history", "step"): np.asarray(step, np.int64), **row}
 
@@ -55,10 +55,6 @@ class History:
                 norms = {name: norm for name, norm in norms.items() if not math.isnan(norm)}
             where = f"step {row['history', 'step']}"
             self.warnings += self.alarms.after(float(row["history", "loss"]), norms, chance, where)
-
-    def start_from(self, reading: Reading) -> None:
-        """The weights that the next update is measured from."""
-        self._previous = reading.weights
 
     def places(self, name: str, shape: tuple[int, ...]) -> list[list[int]]:
         """The index of each of a weight's single entries."""
@@ -85,10 +81,6 @@ class History:
         return self._entries[name]
 
 
-def _norm(values: np.ndarray) -> float:
-    return math.sqrt(describe.row_squares(values[None])[0])
-
-
 def _update_ratio(before: np.ndarray | None, now: np.ndarray) -> float:
-    size = 0.0 if before is None else _norm(before)
-    return _norm(now - before) / size if size else math.nan
+    size = 0.0 if before is None else describe.norm_of(before)
+    return describe.norm_of(now - before) / size if size else math.nan

@@ -97,7 +97,7 @@ class Logbook:
             self._save(probe, self._rows)
             self.last_step = step
             if step in epochs:
-                self._history.start_from(reading)
+                self._history.previous = reading.weights
         return step
 
     def _set_aside(self, why: str) -> None:

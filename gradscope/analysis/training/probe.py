@@ -35,7 +35,7 @@ class Probe(Aggregate):
     """Traced once: every reading is of the model's current weights."""
 
     def __init__(self, setup: Setup, weights: Patterns, reduction: str) -> None:
-        super().__init__(setup, weights, reduction, stats=False)
+        super().__init__(setup, weights, reduction, stats=False, clip=None)
         self._values = Traced(self._trace_values, None, rows=None)
         self.chance = chance_loss(setup)
         self._trial = setup.like()
