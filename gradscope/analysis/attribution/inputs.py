@@ -39,8 +39,8 @@ def compute(model: Model, data: object, options: Options, method: str, **given: 
     for name in given:
         users = [known for known, kind in _METHODS.items() if name in kind.takes]
         if method not in users:
-            text = "{} does not apply to {--method {}}.\nLeave it out, or use {--method {}}{}."
             others = "".join(f" or {other}" for other in users[1:])
+            text = "{} does not apply to {--method {}}.\nLeave it out, or use {--method {}}{}."
             raise GradscopeError.of(text, Option(name), method, users[0], others)
     return run(_METHODS[method], model, data, {"method": method, **given}, options)
 
