@@ -5,4 +5,4 @@ cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE # pip compiles nothing here, so Python must keep what it does
 [ -d .venv ] || python3 -m venv .venv
 .venv/bin/pip install --quiet --no-compile --editable '.[all,dev]'
-exec .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+exec .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"

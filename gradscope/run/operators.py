@@ -92,12 +92,12 @@ class OnWeights(LinearOperator):
             "hessian": ("model", Message("Use {--matrix ggn}, or choose other {--weights=}.")),
             "ggn": ("loss", Message("Give another with {--loss=}.")),
         }[matrix]
-        raise GradscopeError(
-            f"the {whose}'s gradient has a derivative that is not symmetric, so it has no Hessian."
-            + (f" The {whose} has {found}, which can do that." if found else "")
-            + "\n"
-            + advice
-        )
+        seen = f"the {whose}'s gradient has a derivative that is not symmetric, "
+        if found:
+            seen += f"so it has no Hessian. The {whose} has {found}, which can do that.\n"
+        else:
+            seen += "as a Hessian must be. The cause is unknown.\n"
+        raise GradscopeError(seen + advice)
 
 
 class Penalty(OnWeights):

@@ -33,7 +33,7 @@ class Part:
     def curved(self, vectors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Λ times the vectors."""
         slopes = self.slopes()
-        use_rules(second=self.form == "any")
+        use_rules(second=self.form != "diagonal")
         try:
             return [tf.convert_to_tensor(v) for v in self._at_outputs(slopes, vectors)]
         finally:
@@ -47,7 +47,11 @@ class Part:
         if self.form == "diagonal":
             factors = self.curved([tf.ones_like(z) for z in self.outputs])
             return [tf.sqrt(tf.maximum(f, 0)) * e for f, e in zip(factors, vectors, strict=True)]
-        trials = [tf.ones_like(z) * tf.cast(tf.range(z.shape[-1]), z.dtype) for z in self.outputs]
+        # A trial is zero at the likeliest class, so that a confident row loses no digits.
+        trials = [
+            tf.cast(tf.range(z.shape[-1]) - tf.argmax(z, -1, tf.int32)[..., None], z.dtype)
+            for z in self.outputs
+        ]
         found = []
         for z, trial, seen, e in zip(
             self.outputs, trials, self.curved(trials), vectors, strict=True

@@ -122,14 +122,22 @@ def _masked(op: tf.Operation, gradient: tf.Tensor, *at_ends: tf.Tensor) -> Gradi
     return [inside * gradient + (1 - inside) * outside, *[None] * (len(op.inputs) - 1)]
 
 
-def _with_labels(op: tf.Operation, at_loss: tf.Tensor, at_slope: tf.Tensor) -> Gradients:
+def _cross_entropy(op: tf.Operation, at_loss: tf.Tensor, at_slope: tf.Tensor | None) -> Gradients:
     """Its second output is the softmax less the labels, which a model may compute itself."""
-    logits, labels = _lookup(op)(op, at_loss, at_slope)
-    return [logits, labels - at_slope]
+    if at_slope is None:
+        return list(_lookup(op)(op, at_loss, at_slope))
+    # A constant changes nothing here. Taking off the likeliest class's entry avoids 1 - p, which
+    # is all rounding in a confident row, and which large inputs would magnify.
+    z = op.inputs[0]
+    top = tf.cast(z == tf.reduce_max(z, -1, keepdims=True), z.dtype)
+    shift = tf.reduce_sum(top * at_slope, -1, keepdims=True) / tf.reduce_sum(top, -1, keepdims=True)
+    logits, labels = _lookup(op)(op, at_loss, at_slope - shift)
+    return [logits, None if labels is None else labels - at_slope]
 
 
 _MENDED: dict[str, Rule] = {
-    "SoftmaxCrossEntropyWithLogits": _with_labels,
+    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
+    "SparseSoftmaxCrossEntropyWithLogits": _cross_entropy,
     "ResizeBicubicGrad": _resized,
     "ResizeBilinearGrad": _resized,
     "ResizeNearestNeighborGrad": _resized,

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
+from scipy.special import softmax
 
 import gradscope
 from gradscope import GradscopeError
@@ -149,3 +150,19 @@ def test_logits_count_once_for_each_loss(ends):
     oracle.assert_close(gradscope.Scope(model).operator(x, y, matrix="ggn") @ np.eye(6), want, 5e-3)
     [damping] = gradscope.rank(model, (x, y), method="ekfac").records["inverse"]["damping"]
     assert damping == pytest.approx(2 * np.trace(want) / 6, 5e-3)
+
+
+@pytest.mark.parametrize("matrix", ["hessian", "ggn"])
+@pytest.mark.parametrize("sparse", [True, False])
+def test_a_confident_row_of_huge_inputs_adds_no_rounding(matrix, sparse):
+    keras.utils.set_random_seed(1)
+    x = (np.random.default_rng(1).normal(size=(40, 3)) + 9).astype("float32")
+    x[7] *= 900
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax")])
+    model.compile("sgd", "sparse_" * sparse + "categorical_crossentropy")
+    rows, y = np.c_[x, np.ones(40)], np.arange(40) % 3
+    chances = softmax(rows @ np.vstack(model.get_weights()).astype(float), axis=1)
+    pairs = zip(rows, chances, strict=True)
+    want = sum(np.kron(np.outer(a, a), np.diag(p) - np.outer(p, p)) for a, p in pairs) / 40
+    operator = gradscope.Scope(model).operator(x, y if sparse else np.eye(3)[y], matrix=matrix)
+    np.testing.assert_allclose(operator @ np.eye(12), want, atol=1e-3 * np.abs(want).max())

@@ -159,7 +159,7 @@ MIRRORED = """
 import tensorflow as tf
 [cpu] = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-from tests.engine.test_as_in_fit import *
+from tests.engine.trace.test_as_in_fit import *
 
 plain = classifier(X, lambda L, x: x)
 want = [g.mean(0) for g in oracle.per_example(plain, X, Y)]
