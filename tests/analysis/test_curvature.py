@@ -240,6 +240,7 @@ def test_ekfac_is_its_explicit_construction_summed_over_checkpoints(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["convolution", "recurrent", "attention"])
+@pytest.mark.slow
 def test_ekfac_of_shared_weights_keeps_the_trace_and_tends_to_the_dot_product(name):
     x, body = MODELS[name]
     model = classifier(x, body)

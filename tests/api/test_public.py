@@ -37,6 +37,7 @@ def test_help_has_each_option_with_its_type_and_meaning(name):
         }
 
 
+@pytest.mark.slow
 def test_a_type_checker_catches_a_misspelt_name_or_choice(monkeypatch, tmp_path):
     monkeypatch.chdir(Path(__file__).parents[2])
     calls = ["store='norms', batch_size=4", "batchsize=4", "store='norm'", "sample='4'"]

@@ -137,6 +137,7 @@ def test_the_rule_runs_and_matches_batches_of_one(case):
 
 
 @pytest.mark.parametrize("case", [name for name in CASES | KERAS3_ONLY if name.startswith("conv")])
+@pytest.mark.slow
 def test_compiled_convolutions_match_batches_of_one(case, monkeypatch):
     monkeypatch.setattr(convolution, "_WORTH_COMPILING", 0)
     monkeypatch.setattr(convolution, "_FEW_CHANNELS", 8)
@@ -174,6 +175,7 @@ SEQUENCE_LAYERS = st.sampled_from(
 
 @settings(max_examples=4)
 @given(st.lists(st.tuples(SEQUENCE_LAYERS, st.integers(1, 3)), min_size=2, max_size=4))
+@pytest.mark.slow
 def test_random_models_match_in_every_store(recipe):
     def body(_, x):
         return chain(L.Embedding(12, 4), *(make(size) for make, size in recipe))(x)

@@ -131,6 +131,7 @@ def test_a_step_with_labels_a_penalty_and_a_part_outside_its_tape():
     assert not model.optimizer.built and not model._compile_metrics.built
 
 
+@pytest.mark.slow
 def test_the_saved_vae_draws_for_each_row_and_every_command_runs(tmp_path):
     options = {"code": str(SAMPLES / "vae" / "vae.py"), "slice": "0:6"}
     result = gradscope.per_example(*VAE, **options)

@@ -65,6 +65,7 @@ def workers_of(node):
     return [child for child in children if child.name().startswith("ray::Worker")]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_loses_and_doubles_no_row(cluster, tmp_path):
     x, y = save_problem(tmp_path, 2005)
     x[[450, 460, 1900], 0] = np.nan
@@ -100,6 +101,7 @@ def test_code_relative_paths_and_resume(cluster):
         ("influence", {"query": "query.npz", "method": "ekfac"}),
     ],
 )
+@pytest.mark.slow
 def test_other_commands_equal_one_process(cluster, tmp_path, name, options):
     x, y = save_problem(tmp_path, 100)
     np.savez("query.npz", x=x[:2], y=y[:2])
@@ -131,6 +133,7 @@ def test_a_bad_row_gives_the_usual_error_and_the_callers_ray_stays_open(cluster)
     assert messages[0] == messages[1]
 
 
+@pytest.mark.slow
 def test_the_other_node_takes_over_from_a_lost_one(cluster, tmp_path, monkeypatch):
     save_problem(tmp_path, 1000)
     monkeypatch.setattr(pool, "_OVERDUE_SECONDS", 0.5)

@@ -33,6 +33,7 @@ def resumed(function, files=FILES, **options):
     return function(*files, output="out.h5", resume=True, **options), watcher.resumed
 
 
+@pytest.mark.slow
 def test_a_process_killed_again_and_again_gives_the_unbroken_result(tmp_path):
     save_problem(tmp_path, 4000)
     expected = gradscope.per_example(*FILES, batch_size=2, output="unbroken.h5")

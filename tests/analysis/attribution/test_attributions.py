@@ -82,6 +82,7 @@ def test_integrated_holds_the_predicted_class_along_the_path(model, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 @pytest.mark.parametrize("sample", ["lenet5", "text_lstm"])
+@pytest.mark.slow
 def test_integrated_adds_up_on_the_samples(sample):
     model = keras.models.load_model(SAMPLES / sample / "model.keras")
     with np.load(SAMPLES / sample / "data.npz") as data:

@@ -105,6 +105,7 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.slow
 def test_architectures(name):
     assert not alarms(findings(*HEALTHY[name]()))
 

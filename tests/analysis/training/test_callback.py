@@ -230,6 +230,7 @@ model.fit(*(np.repeat(a, 10, 0) for a in data), batch_size=1, callbacks=[logger,
 """
 
 
+@pytest.mark.slow
 def test_every_record_survives_kill_9(tmp_path):
     root = Path(__file__).parents[3]
     done = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=root, capture_output=True)

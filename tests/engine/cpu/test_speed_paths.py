@@ -42,6 +42,7 @@ def compiled_calls(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_a_loop_is_compiled_and_follows_the_weights(compiled_calls):
     x = ids(6, rows=ROWS)
     model = text_model(x)

@@ -172,6 +172,7 @@ oracle.assert_close(gradscope.open(sys.argv[1])["head.kernel"][0], np.linalg.nor
 """
 
 
+@pytest.mark.slow
 def test_a_strategy_scales_nothing(tmp_path, request):
     command = [sys.executable, "-c", MIRRORED, tmp_path / "h.h5"]
     done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)

@@ -179,6 +179,7 @@ def test_light_and_dark(look, scheme, dark):
     assert (paper < 128) == dark and abs(paper - brightness("svg text", "fill")) > 120
 
 
+@pytest.mark.slow
 def test_a_million_rows_make_a_small_page_in_little_memory(look, tmp_path):
     rows, random = 1_000_000, np.random.default_rng(0)
     values = random.lognormal(size=rows).astype("f")
