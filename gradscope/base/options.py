@@ -44,6 +44,7 @@ Ranking = Literal["norm", "self-influence", "loss"]
 Rows: TypeAlias = str | int | Sequence[int] | Sequence[str]
 
 
+IN_ONE_GO = ("resume", "workers", "ray")  # of no use to a command that runs in one go
 _PLAIN_KINDS = "loss", "step", "output"
 Patterns: TypeAlias = str | Sequence[str] | None
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from gradscope.api.declaring import Command, Parameter, parameters_of
+from gradscope.base.options import IN_ONE_GO
 from gradscope.cli.running import run
 
 _SECTIONS = ("Options", "Model", "Data", "Slice", "Objective", "Output", "Scale")
@@ -68,7 +69,7 @@ def _type_of(parameter: Parameter) -> object:
 
 def built(command: Command) -> click.Command:
     """For a function that takes a model and data."""
-    left_out = ("resume", "workers", "ray") if command.in_one_go else ()
+    left_out = IN_ONE_GO if command.in_one_go else ()
     parameters = [one for one in parameters_of(command.function) if one.name not in left_out]
     options = list(map(option_for, sorted(parameters, key=lambda one: one.name != "output")))
     for names, text in (

@@ -58,7 +58,7 @@ def coupling(engine: Engine, plan: Plan, feed: Feed) -> Coupling | None:
     """`feed` holds some rows of the data: one shows most, and a few dozen show all."""
     objective = engine.objective
     uneven, feed = bool(feed.lengths), replace(feed, lengths=(), clip=None)
-    by_row = not isinstance(objective, Loss) or objective.is_by_row
+    by_row = objective.is_by_row
     try:
         found = None if by_row else _in_loss(Together(objective, plan, feed))
         found = found or _in_model(engine, feed, uneven)
@@ -75,8 +75,7 @@ def coupling(engine: Engine, plan: Plan, feed: Feed) -> Coupling | None:
 
 def refuse_rows(engine: Engine, plan: Plan, feed: Feed) -> None:
     """For a caller that gives no warnings, and whose rows may be those of a graph."""
-    by_row = not isinstance(engine.objective, Loss) or engine.objective.is_by_row
-    if by_row and all(axis for axis, _ in spread_sizes(plan)):
+    if engine.objective.is_by_row and all(axis for axis, _ in spread_sizes(plan)):
         return
 
     def made_up(like: tf.Tensor) -> tf.Tensor:

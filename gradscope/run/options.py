@@ -8,13 +8,12 @@ import numpy as np
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message, Option
-from gradscope.base.options import DEFAULTS, Of, Options
+from gradscope.base.options import DEFAULTS, IN_ONE_GO, Of, Options
 from gradscope.data import DataOptions
 from gradscope.models.network import Settings
 
 # These say how a run is carried out, and change no number in its result.
 _MEANS = {"batch_size", "output", "force", "resume", "workers", "ray", "progress", "trust"}
-IN_ONE_GO = ("resume", "workers", "ray")
 # Why a command may have no use for an option.
 _IGNORED = {
     **dict.fromkeys(IN_ONE_GO, "this runs in one process and one go"),

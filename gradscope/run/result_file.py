@@ -7,10 +7,11 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
+from gradscope.base.options import IN_ONE_GO
 from gradscope.models.dialect import keras_of
 from gradscope.run import caveats
 from gradscope.run.identity import files_in, identity, model_hash
-from gradscope.run.options import IN_ONE_GO, as_json, meaning, unused
+from gradscope.run.options import as_json, meaning, unused
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
 from gradscope.version import __version__

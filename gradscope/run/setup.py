@@ -144,7 +144,7 @@ class Setup:
 
     def coupling(self, program: Program) -> Coupling | None:
         if not self._couplings:
-            by_row = getattr(self.engine.objective, "is_by_row", True)
+            by_row = self.engine.objective.is_by_row
             rows = _FEW_ROWS if by_row else max(_FEW_ROWS, min(_COUPLED_ROWS, program.batch_size))
             feed = self.engine.feed(self.first(rows) if by_row else self.data.spread(rows))
             self._couplings.append(coupling(self.engine, program.plan, feed))

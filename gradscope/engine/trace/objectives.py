@@ -30,6 +30,8 @@ class Objective:
     layers: tuple[str, ...] = ()  # layers whose outputs it reads
     scores = False  # whether it takes the first output for a classifier's
 
+    is_by_row = True  # whether it is known to need no batch
+
     def __init__(self, structure: Structure) -> None:
         self.structure, self.network = structure, structure.network
         self.description = self.network.settings.named or self.network.settings.of
@@ -114,7 +116,7 @@ class Objective:
 
 
 class Loss(Objective):
-    is_by_row = False  # whether it is known to need no batch
+    is_by_row = False
 
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure)
