@@ -9,20 +9,11 @@ import numpy as np
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.messages import Message
 from gradscope.data import keys
-from gradscope.data.arrays import Array, Field, as_text
+from gradscope.data.arrays import Array, Derived, Field, as_text
 from gradscope.data.log import Log
 
 Fields: TypeAlias = Sequence[Field | None]
 Slot = TypeVar("Slot", Field, Field | None)
-
-
-class Reordered(Array):
-    def __init__(self, array: Array, order: list[int]) -> None:
-        self.array, self.order, self.shape, self.dtype = array, order, array.shape, array.dtype
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        values = self.array.take(rows)
-        return values.reshape(len(rows), -1)[:, self.order].reshape(values.shape)
 
 
 def aligned(fields: list[Slot], like: Fields, log: Log) -> list[Slot]:
@@ -34,14 +25,17 @@ def aligned(fields: list[Slot], like: Fields, log: Log) -> list[Slot]:
             if field.flat and other.flat:
                 log.note(f"{field.label}: matched by position, as only one table has a header")
             continue
-        found[number] = replace(
-            field,
-            array=Reordered(field.array, _order(field, other)),
-            columns=other.columns,
-            guessed=(),
-        )
+        array = _reordered(field.array, _order(field, other))
+        found[number] = replace(field, array=array, columns=other.columns, guessed=())
         log.note(f"{field.label}: matched by name to the training data's")
     return found
+
+
+def _reordered(array: Array, order: list[int]) -> Array:
+    def take(rows: np.ndarray) -> np.ndarray:
+        return array.take(rows).reshape(len(rows), -1)[:, order].reshape(-1, *array.shape[1:])
+
+    return Derived(array.shape, array.dtype, take)
 
 
 def _order(field: Field, other: Field) -> list[int]:

@@ -3,11 +3,12 @@
 import math
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradscope.data.limits import MIB
 
@@ -49,6 +50,23 @@ class MemoryArray(Array):
         return np.asarray(self.values[rows])
 
 
+class Derived(Array):
+    """Rows that a function makes as they are asked for."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: DTypeLike, take: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
+        self.shape, self.dtype, self._take = shape, np.dtype(dtype), take
+
+    @classmethod
+    def like_first(cls, rows: int, take: Callable[[np.ndarray], np.ndarray]) -> "Derived":
+        first = take(np.arange(1))
+        return cls((rows, *first.shape[1:]), first.dtype, take)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return self._take(rows)
+
+
 class SpanArray(Array):
     """An array on disk, where neighbouring rows are cheapest to read together."""
 
@@ -85,18 +103,6 @@ class Field:
 Group = Field | Sequence[Field | None] | dict[str, Field]
 
 
-class AsText(Array):
-    """Any array with one value a row, as text. A whole number has no decimal point."""
-
-    def __init__(self, values: Array) -> None:
-        self.values, self.shape, self.dtype = values, values.shape[:1], np.dtype(object)
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        values = self.values.take(rows).ravel().tolist()
-        whole = (int(v) if isinstance(v, float) and v.is_integer() else v for v in values)
-        return np.array([as_text(v if isinstance(v, bytes) else str(v)) for v in whole], object)
-
-
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
@@ -106,7 +112,7 @@ def is_text(dtype: np.dtype) -> bool:
     return dtype.kind in "OSUT"
 
 
-def as_text(value: str | bytes) -> str:
+def as_text(value: object) -> str:
     """One spelling for accents, which macOS and Windows encode differently."""
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     return unicodedata.normalize("NFC", text)

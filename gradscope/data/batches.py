@@ -2,12 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ from gradscope.data.advice import logits_warning, pixel_warning, warn_non_finite
 from gradscope.data.arrays import BLOCK_BYTES, Array, Field, is_text
 from gradscope.data.class_weights import class_weighted
 from gradscope.data.classes import check_classes, with_classes
+from gradscope.data.contents import Contents
 from gradscope.data.inputs import adapt_input, takes_scale
 from gradscope.data.labels import adapt_labels, adapt_weights, refuse_broadcast
 from gradscope.data.limits import MIB
@@ -26,23 +25,12 @@ from gradscope.data.lists import class_names
 from gradscope.data.live import to_selection
 from gradscope.data.log import Excerpt, Log
 from gradscope.data.matching import count_rows, match
-from gradscope.data.options import DataOptions, parse_scale
+from gradscope.data.npyfile import reading
+from gradscope.data.options import parse_scale
 from gradscope.data.uneven import Padded
 
 # Labels, weights and ids up to this size are checked before the run starts.
 CHECKED_BYTES = 256 * MIB
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Report a failing disk, or a lack of memory, as the user's to fix."""
-    try:
-        yield
-    except OSError as error:
-        raise GradscopeError(f"cannot read {name}: {error.strerror or error}.") from error
-    except MemoryError as error:
-        fix = Message("Try a smaller {--batch-size=} or {--slice=}.")
-        raise GradscopeError(f"there is not enough memory to read {name}. " + fix) from error
 
 
 @dataclass(frozen=True)
@@ -131,14 +119,11 @@ class Data:
         fields: tuple[list[Field], list[Field | None], list[Field | None]],
         index: np.ndarray,
         log: Log,
-        *,
-        options: DataOptions,
+        contents: Contents,
         names: Array | None,
-        files: Sequence[Path],
-        live: bool,
-        close: Callable[[], None],
     ) -> None:
-        (x, y, weights), scale = fields, parse_scale(options.scale)
+        (x, y, weights), options = fields, contents.options
+        scale = parse_scale(options.scale)
         given, chosen = class_names(options.classes), _classified(y, signature.outputs)
         y = [
             with_classes(field, spec, given if number == chosen else None, log) if field else None
@@ -147,13 +132,14 @@ class Data:
         refuse_broadcast(signature, x, y)
         if options.class_weight is not None and signature.labels != "unused":
             weights = class_weighted(options.class_weight, y, weights, signature.outputs, log)
-        self.fields, self.index, self.files, self._names = fields, index, tuple(files), names
+        self.fields, self.index, self._names = fields, index, names
+        self.files, self.close = tuple(contents.files), contents.resources.close
         self.class_names = given or next((f.classes for f in y if f and f.classes), None)
         # The labels to show beside a prediction, even where the objective reads none.
         self.labels, self.has_stated_classes = y, bool(given)
         self.groups: Array | None = None
-        self.notes, self.warnings, self.close = log.notes, log.warnings, close
-        self.log, self._scale, self._live = log, scale, live
+        self.notes, self.warnings = log.notes, log.warnings
+        self.log, self._scale, self._live = log, scale, contents.is_live
         spec = signature.outputs[chosen] if signature.outputs else None
         if given and spec and spec.classes:
             check_classes(Option("classes"), given, spec.classes)

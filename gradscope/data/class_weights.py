@@ -1,6 +1,7 @@
 """`--class-weight`: sample weights from the labels, as `fit` makes them."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,22 +10,8 @@ from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.messages import Message
 from gradscope.base.options import ClassWeight
 from gradscope.base.spec import Output
-from gradscope.data.arrays import Array, Field, as_text
+from gradscope.data.arrays import Array, Derived, Field, as_text
 from gradscope.data.log import Log
-
-
-class Weighted(Array):
-    def __init__(self, labels: Array, table: Mapping[int, float], given: Array | None) -> None:
-        self.labels, self.table, self.given = labels, table, given
-        self.dtype = np.dtype(float)
-        self.shape = (labels.shape[0], *self.take(np.arange(1)).shape[1:])
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        classes = _classes(self.labels.take(rows))
-        weights = np.ones(classes.shape)
-        for number in np.unique(classes).tolist():
-            weights[classes == number] = self.table.get(number, 1)
-        return weights if self.given is None else (weights.T * self.given.take(rows).T).T
 
 
 def class_weighted(
@@ -52,7 +39,15 @@ def class_weighted(
     names = field.classes or ()
     shown = (f"{names[n] if n < len(names) else n} = {w:.3g}" for n, w in sorted(table.items()))
     log.note(f"class weights: {listing(shown)}")
-    array = Weighted(field.array, table, given.array if given else None)
+
+    def take(rows: np.ndarray) -> np.ndarray:
+        classes = _classes(field.array.take(rows))
+        own = np.ones(classes.shape)
+        for number in np.unique(classes).tolist():
+            own[classes == number] = table.get(number, 1)
+        return (own.T * given.array.take(rows).T).T if given else own
+
+    array = Derived.like_first(field.array.shape[0], take)
     found[position] = Field("the class weights", array, flat=True)
     return found
 
@@ -69,12 +64,10 @@ def _classes(labels: np.ndarray) -> np.ndarray:
 
 def _balanced(labels: Array) -> dict[int, float]:
     """Over all the rows, so that a weight does not depend on the slice."""
-    counts: dict[int, int] = {}
+    counts: Counter[int] = Counter()
     for _, values in labels.blocks(range(labels.shape[0])):
-        for number, count in zip(*np.unique(_classes(values), return_counts=True), strict=True):
-            counts[int(number)] = counts.get(int(number), 0) + int(count)
-    total = sum(counts.values())
-    return {number: total / (len(counts) * count) for number, count in counts.items()}
+        counts.update(_classes(values).ravel().tolist())
+    return {number: counts.total() / (len(counts) * count) for number, count in counts.items()}
 
 
 def _given(wanted: ClassWeight, labels: Field, spec: Output) -> dict[int, float]:

@@ -8,7 +8,7 @@ from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.base.messages import Message, Option
 from gradscope.base.spec import Output
 from gradscope.data import limits
-from gradscope.data.arrays import Array, Field, as_text, is_text
+from gradscope.data.arrays import Array, Derived, Field, as_text, is_text
 from gradscope.data.grid import Coded
 from gradscope.data.inputs import fitted, require_whole
 from gradscope.data.log import Excerpt, Log
@@ -45,27 +45,16 @@ def _refuse_gaps(label: str, names: tuple[str, ...]) -> None:
         )
 
 
-class OneHot(Array):
+def _one_hot(field: Field, classes: int) -> Array:
     """One class number a row, as a one-hot row."""
 
-    def __init__(self, field: Field, classes: int) -> None:
-        self.field = field
-        self.shape, self.dtype = (field.array.shape[0], classes), np.dtype(np.float32)
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        numbers, classes = self.field.array.take(rows).reshape(-1, 1), self.shape[1]
+    def take(rows: np.ndarray) -> np.ndarray:
+        numbers = field.array.take(rows).reshape(-1, 1)
         rule = f"but labels must be whole class numbers from 0 to {classes - 1}."
-        require_whole(numbers, 0, classes - 1, Excerpt(self.field.label, rows, Log()), rule)
-        return (numbers == np.arange(classes)).astype(self.dtype)
+        require_whole(numbers, 0, classes - 1, Excerpt(field.label, rows, Log()), rule)
+        return (numbers == np.arange(classes)).astype(np.float32)
 
-
-class Renumbered(Array):
-    def __init__(self, array: Array, numbers: list[int]) -> None:
-        self.array, self.numbers = array, np.array(numbers)
-        self.shape, self.dtype = array.shape, array.dtype
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        return self.numbers[self.array.take(rows)].astype(self.dtype)
+    return Derived((field.array.shape[0], classes), np.float32, take)
 
 
 def _in_order(field: Field, names: tuple[str, ...]) -> Field:
@@ -78,7 +67,9 @@ def _in_order(field: Field, names: tuple[str, ...]) -> Field:
                 + Message("Spell the classes alike, or list them all with {--classes=}.")
             )
         numbers.append(names.index(name) if name in names else int(name))
-    return replace(field, array=Renumbered(field.array, numbers), classes=names, ordered=True)
+    old, table = field.array, np.array(numbers, field.array.dtype)
+    array = Derived(old.shape, old.dtype, lambda rows: table[old.take(rows)])
+    return replace(field, array=array, classes=names, ordered=True)
 
 
 def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log: Log) -> Field:
@@ -100,7 +91,7 @@ def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log:
     wants_rows = bool(field.classes) or (field.flat and spec.loss == "categorical")
     if single and wants_rows and width and width > 1 and spec.loss not in ("sparse", "other"):
         log.note(f"{field.label}: class numbers are read as one-hot rows")
-        field = replace(field, array=OneHot(field, width))
+        field = replace(field, array=_one_hot(field, width))
     return replace(field, classes=field.classes or names, ordered=field.ordered or bool(names))
 
 

@@ -28,6 +28,7 @@ class Contents:
     """Named arrays. A format with other habits overrides `select`."""
 
     is_text = False  # read from a text file
+    is_live = True  # passed from Python
 
     def __init__(self, name: str, options: DataOptions, resources: ExitStack) -> None:
         self.name, self.options, self.resources = name, options, resources

@@ -8,7 +8,7 @@ from pathlib import Path
 from gradscope.base.errors import GradscopeError
 from gradscope.base.options import Keys
 from gradscope.data.arrays import as_text
-from gradscope.data.npyfile import unreadable
+from gradscope.data.npyfile import reading
 from gradscope.data.textfile import Text, not_unicode
 
 
@@ -17,12 +17,9 @@ def read_list(given: Keys, encoding: str | None = None) -> tuple[str, ...]:
     if not isinstance(given, str | os.PathLike):
         return tuple(as_text(str(item)) for item in given)
     path = Path(given).expanduser()
-    try:
-        with ExitStack() as resources:
-            text = Text(path, encoding, resources)
-            lines = [line.removesuffix("\n") for line in text.lines()]
-    except OSError as error:
-        raise unreadable(path, error) from error
+    with reading(path), ExitStack() as resources:
+        text = Text(path, encoding, resources)
+        lines = [line.removesuffix("\n") for line in text.lines()]
     for number, line in enumerate(lines, 1):
         if not text.is_valid(line):
             raise text.invalid(f"line {number} of {path}")

@@ -25,9 +25,6 @@ class Log:
             self.topics[topic or text] = text
             self.warnings.append(text)
 
-    def copy(self) -> "Log":
-        return Log(list(self.notes), list(self.warnings), dict(self.topics))
-
     def merge(self, other: "Log") -> None:
         for text in other.notes:
             self.note(text)

@@ -6,7 +6,8 @@ import math
 import os
 import threading
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from gradscope.base.errors import GradscopeError
+from gradscope.base.messages import Message
 from gradscope.data import limits
 from gradscope.data.arrays import BLOCK_BYTES, GAP_BYTES, SpanArray
 
@@ -28,10 +30,19 @@ def damaged(name: str, detail: object) -> GradscopeError:
     return GradscopeError(f"{name} is truncated or damaged: {detail}.\nCopy or save it again.")
 
 
-def unreadable(path: Path, error: OSError) -> GradscopeError:
-    if isinstance(error, FileNotFoundError):
-        return GradscopeError(f"the data file {path} does not exist. Check the path.")
-    return GradscopeError(f"cannot read {path}: {error.strerror or error}.")
+@contextmanager
+def reading(source: Path | str) -> Iterator[None]:
+    """Report a missing file, a failing disk or a lack of memory as the user's to fix."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and isinstance(source, Path):
+            text = f"the data file {source} does not exist. Check the path."
+            raise GradscopeError(text) from error
+        raise GradscopeError(f"cannot read {source}: {error.strerror or error}.") from error
+    except MemoryError as error:
+        fix = Message("Try a smaller {--batch-size=} or {--slice=}.")
+        raise GradscopeError(f"there is not enough memory to read {source}. " + fix) from error
 
 
 class Bytes(Protocol):
@@ -149,11 +160,9 @@ def read_header(source: Bytes, name: str) -> RawArray:
 
 
 def open_npy(path: Path, resources: ExitStack) -> RawArray:
-    try:
+    with reading(path):
         file = resources.enter_context(path.open("rb"))
         size = os.fstat(file.fileno()).st_size
-    except OSError as error:
-        raise unreadable(path, error) from error
     if not size:
         raise GradscopeError(f"{path} is empty (0 bytes). Copy or save it again.")
     return read_header(FileBytes(file, str(path), 0, size), str(path))

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.spec import Input, Output
-from gradscope.data.arrays import Array, Field, Group, as_text, is_text
+from gradscope.data.arrays import Derived, Field, Group, as_text, is_text
 from gradscope.data.contents import Contents, Inputs
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection, members
@@ -16,15 +16,6 @@ from gradscope.data.matching import Selection, members
 # From texts to x alone, or to (x, y, sample_weight) where the text is its own label.
 Preprocessor = Callable[[list[str]], tuple[object, ...]]
 _TEXT = (Input("text", (), "string"),)
-
-
-class Part(Array):
-    def __init__(self, take: Callable[[np.ndarray], np.ndarray], rows: int) -> None:
-        self._take, first = take, take(np.arange(1))
-        self.shape, self.dtype = (rows, *first.shape[1:]), first.dtype
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        return self._take(rows)
 
 
 class Preprocessed(Contents):
@@ -48,9 +39,8 @@ class Preprocessed(Contents):
                 part = run(*rows.tolist())[role]
                 return np.asarray(part[key] if isinstance(part, Mapping) else part)
 
-            return Field(
-                f"{texts.label}, preprocessed", Part(take, texts.array.shape[0]), flat=True
-            )
+            array = Derived.like_first(texts.array.shape[0], take)
+            return Field(f"{texts.label}, preprocessed", array, flat=True)
 
         groups: list[Group] = [
             {key: field(role, key) for key in part}

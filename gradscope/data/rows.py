@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +11,7 @@ from gradscope.base.messages import Message
 from gradscope.base.options import Rows
 from gradscope.data import limits
 from gradscope.data.arrays import Array, as_text
+from gradscope.data.contents import Contents
 from gradscope.data.log import Log
 from gradscope.data.options import DataOptions, parse_slice
 
@@ -36,16 +36,14 @@ def _words(given: Rows) -> list[tuple[str, str]]:
     items = given.split(",") if isinstance(given, str) else np.asarray(given, object).ravel()
     found = []
     for item in items:
-        word = as_text(item if isinstance(item, bytes) else str(item)).strip()
+        word = as_text(item).strip()
         [(kind, text)] = _WORD.findall(word)[:1]
         found.append(("row" if isinstance(item, int | np.integer) else kind, text))
     return found or [("", "")]
 
 
-def _listed(
-    given: Rows, among: range, name: str, names: Array | None, by_number: Callable[[], None]
-) -> np.ndarray:
-    words, named = _words(given), defaultdict[str, list[int]](list)
+def _listed(given: Rows, among: range, contents: Contents, names: Array | None) -> np.ndarray:
+    name, words, named = contents.name, _words(given), defaultdict[str, list[int]](list)
     wanted = {text for kind, text in words if kind != "row"}
     for rows, values in names.blocks(range(names.shape[0])) if names and wanted else ():
         for row, text in zip(rows.tolist(), values, strict=True):
@@ -73,23 +71,16 @@ def _listed(
             raise GradscopeError(Message("{--rows=} cannot hold {!r}: {}.\n", text, span) + fix)
         (chosen if own else numbers).update(found)
     if numbers:
-        by_number()
+        contents.by_number()
     return np.array(sorted(chosen | numbers))
 
 
-def choose_rows(
-    total: int,
-    options: DataOptions,
-    name: str,
-    names: Array | None,
-    log: Log,
-    by_number: Callable[[], None],
-) -> np.ndarray:
+def choose_rows(total: int, contents: Contents, names: Array | None, log: Log) -> np.ndarray:
     """Row numbers in ascending order: the slice, those of it that are listed, then a sample.
 
-    Which rows are wrong takes the model, so that choice and its sample come later. `by_number`
-    is called if some row is asked for by its number.
+    Which rows are wrong takes the model, so that choice and its sample come later.
     """
+    options, name = contents.options, contents.name
     wanted = parse_slice(options.slice)
     rows = range(total)[wanted]
     if not rows:
@@ -98,11 +89,11 @@ def choose_rows(
     if wanted.stop is not None and wanted.stop > total:
         log.note(f"{name} has only {total:,} rows, so the slice ends there")
     if rows.start:
-        by_number()
+        contents.by_number()
     if wants_wrong(options):
         options = replace(options, sample=None)
     elif options.rows is not None:
-        return sampled(_listed(options.rows, rows, name, names, by_number), options)
+        return sampled(_listed(options.rows, rows, contents, names), options)
     count = min(len(rows), options.sample or len(rows))
     if count > limits.ROWS:
         raise GradscopeError(

@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message, Option
 from gradscope.base.spec import Input, Output, Signature
 from gradscope.data.alignment import Fields, aligned
-from gradscope.data.arrays import Array, AsText, Field, is_text
-from gradscope.data.batches import Data, input_adapters, reading
+from gradscope.data.arrays import Array, Derived, Field, as_text, is_text
+from gradscope.data.batches import Data, input_adapters
 from gradscope.data.classes import with_classes
 from gradscope.data.contents import Contents
 from gradscope.data.formats import open_file
@@ -24,6 +25,7 @@ from gradscope.data.lists import class_names
 from gradscope.data.live import open_live
 from gradscope.data.log import Log
 from gradscope.data.matching import count_rows, match, match_inputs, members
+from gradscope.data.npyfile import reading
 from gradscope.data.options import DataOptions, parse_scale, parse_slice
 from gradscope.data.preprocessed import Preprocessed, Preprocessor, holds_text
 from gradscope.data.rows import choose_rows
@@ -36,7 +38,6 @@ class Source:
     def __init__(self, contents: Contents) -> None:
         self._contents, self._options = contents, contents.options
         self._scale = parse_scale(self._options.scale)
-        self._live = not contents.files
         self.close = contents.resources.close
 
     def example(self, inputs: tuple[Input, ...] | None) -> Any:
@@ -68,10 +69,11 @@ class Source:
         rows = [np.zeros(y.shape, np.int32) if f.flat and is_text(y.dtype) else y for f, y in pairs]
         return dict(zip(group, rows, strict=True)) if isinstance(group, dict) and rows[1:] else rows
 
-    def preprocess(self, preprocessor: Preprocessor) -> bool:
+    def preprocess(self, preprocessor: Preprocessor | None) -> bool:
         """From now on, give what the preprocessor makes of the data, if that is text."""
-        if not isinstance(self._contents, Preprocessed) and holds_text(self._contents):
-            self._contents = Preprocessed(self._contents, preprocessor)
+        raw = self._contents
+        if preprocessor and not isinstance(raw, Preprocessed) and holds_text(raw):
+            self._contents = Preprocessed(raw, preprocessor)
         return isinstance(self._contents, Preprocessed)
 
     def bind(self, signature: Signature, like: tuple[Fields, Fields] = ((), ())) -> Data:
@@ -81,7 +83,7 @@ class Source:
         """
         contents = self._contents
         outputs = () if signature.labels == "unused" else signature.outputs
-        log, truth = contents.log.copy(), None
+        log, truth = deepcopy(contents.log), None
         if signature.labels == "unused" and signature.outputs and signature.outputs[0].classes:
             truth = self.truth(signature.inputs, signature.outputs[0].name)
         with reading(contents.name):
@@ -90,17 +92,8 @@ class Source:
             fields = aligned(x, like[0], log), aligned(y, like[1], log), weights
             total = count_rows([field for role in fields for field in role if field])
             names = _row_names(selection.names, x[0], "id") if selection.names else None
-            data = Data(
-                signature,
-                fields,
-                choose_rows(total, self._options, contents.name, names, log, contents.by_number),
-                log,
-                options=self._options,
-                names=names,
-                files=contents.files,
-                live=self._live,
-                close=self.close,
-            )
+            index = choose_rows(total, contents, names, log)
+            data = Data(signature, fields, index, log, contents, names)
             if key := self._options.group:
                 data.groups = _row_names(selection.groups or contents.field(key), x[0], "by")
         if truth and truth.array.shape[0] >= total:
@@ -126,11 +119,18 @@ class Source:
 
 
 def _row_names(names: Field, x: Field, option: str) -> Array:
+    """As text. A whole number has no decimal point."""
     count_rows([x, names])
     if math.prod(names.array.shape[1:]) > 1:
         seen = f"{names.label} has {names.array.shape[1:]}"
         raise GradscopeError.of("{} needs one value a row, and {}.", Option(option), seen)
-    return AsText(names.array)
+
+    def take(rows: np.ndarray) -> np.ndarray:
+        values = names.array.take(rows).ravel().tolist()
+        whole = (int(v) if isinstance(v, float) and v.is_integer() else v for v in values)
+        return np.array([as_text(v) for v in whole], object)
+
+    return Derived(names.array.shape[:1], object, take)
 
 
 def open_source(data: object, options: DataOptions) -> Source:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from typing import Self
 
 from gradscope.base.errors import Doubt, GradscopeError
 from gradscope.base.messages import Message
@@ -29,7 +28,7 @@ _LONG_RUN_BYTES = 8 * 2**30  # of activations: some seconds of work, which repay
 _MADE_UP_ROWS, _FEW_ROWS, _COUPLED_ROWS = 32, 8, 64
 
 
-class Setup:
+class Setup(ExitStack):
     """A model, its engine and its data. With `made_up`, missing data is stood in for."""
 
     def __init__(
@@ -43,6 +42,7 @@ class Setup:
         group: str | None = None,
         about_training: bool = False,
     ) -> None:
+        super().__init__()
         if data is None and not made_up:
             raise GradscopeError("there is no data. Give a file, or arrays as (x, y).")
         self.given = model, data
@@ -51,35 +51,27 @@ class Setup:
         self._choice = choice = replace(
             data_options(options), group=group, about_training=about_training
         )
-        self._source = None if data is None else open_source(data, choice)
+        source = None if data is None else open_source(data, choice)
+        if source:
+            self.callback(source.close)
         try:
             self.opened = open_model(
                 model, code=options["code"], trust=options["trust"], optimizer=optimizer
             )
             self.progress.stage("Tracing")
-            self.engine = engine_for(self.opened, self._source, settings(options))
+            self.engine = engine_for(self.opened, source, settings(options))
             signature = self.engine.signature
             self.data: Data = (
-                self._source.bind(signature)
-                if self._source
+                source.bind(signature)
+                if source
                 else synthetic(signature, options["batch_size"] or _MADE_UP_ROWS)
             )
             self.predictions = Predictions(self.engine, self.data)
-            if self._source:
+            if source:
                 self.settle(self.data, choice, check=not made_up)
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        if self._source:
-            self._source.close()
 
     def settle(self, data: Data, choice: DataOptions, check: bool = True) -> None:
         """What takes the model: check the orders that were guessed, and find the wrong rows."""
@@ -122,8 +114,7 @@ class Setup:
         """The inputs of DATA from its first row on, whichever rows were chosen."""
         whole = replace(self._choice, slice=slice(most), sample=None, rows=None)
         with closing(open_source(self.given[1], whole)) as source:
-            if preprocessor := preprocessor_of(self.opened.model):
-                source.preprocess(preprocessor)
+            source.preprocess(preprocessor_of(self.opened.model))
             yield source.bind(replace(self.engine.signature, labels="unused"))
 
     def program(

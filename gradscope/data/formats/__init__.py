@@ -10,7 +10,7 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.foreign import foreign_kind
 from gradscope.data.contents import Contents
 from gradscope.data.formats import hdf5, images, jsonl, npy, npz, parquet, table
-from gradscope.data.npyfile import unreadable
+from gradscope.data.npyfile import reading
 from gradscope.data.options import DataOptions
 from gradscope.data.textfile import is_packed
 
@@ -55,11 +55,10 @@ def _format_of(path: Path) -> Format:
 
 
 def open_file(path: Path, options: DataOptions, resources: ExitStack) -> Contents:
-    try:
+    with reading(path):
         contents = _format_of(path).read(path, options, resources)
-    except OSError as error:
-        raise unreadable(path, error) from error
     contents.files.insert(0, path)
+    contents.is_live = False
     return contents
 
 

@@ -14,7 +14,7 @@ from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.messages import Message
 from gradscope.base.spec import Input, Output
 from gradscope.data import keys, limits
-from gradscope.data.arrays import Array, Field, Group, MemoryArray, as_text
+from gradscope.data.arrays import Array, Derived, Field, Group, MemoryArray, as_text
 from gradscope.data.contents import Contents, Inputs
 from gradscope.data.lists import class_names
 from gradscope.data.log import Log
@@ -134,14 +134,6 @@ class Pictures(Array):
         return batch
 
 
-class Paths(Array):
-    def __init__(self, paths: list[Path], root: Path) -> None:
-        self.paths, self.root, self.shape, self.dtype = paths, root, (len(paths),), np.dtype(object)
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        return np.array([self.paths[n].relative_to(self.root).as_posix() for n in rows], object)
-
-
 class Folder(Contents):
     def __init__(self, path: Path, options: DataOptions, resources: ExitStack) -> None:
         if (path / "saved_model.pb").exists():
@@ -182,7 +174,7 @@ class Folder(Contents):
             )
         pictures = Pictures(self.paths, inputs[0] if inputs else Input("input"), self.name, log)
         x = Field(f"the images in {self.name}", pictures, flat=True)
-        names = Field(f"the paths in {self.name}", Paths(self.paths, self.root))
+        names = Field(f"the paths in {self.name}", Derived((len(self.paths),), object, self._names))
         names = self.field(self.options.id) if self.options.id else names
         if not outputs:
             return Selection(x, names=names)
@@ -193,6 +185,9 @@ class Folder(Contents):
         missing = f"{self.name} is in no subfolders named for classes. "
         missing += Message("Give {--y FILE.npy}.")
         return Selection(x, y, self.given_weights(), missing, names)
+
+    def _names(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([self.paths[n].relative_to(self.root).as_posix() for n in rows], object)
 
 
 class OneImage(Folder):
