@@ -9,8 +9,9 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
+from unittest.mock import patch
 
-from gradscope.models.loading.libraries import is_keras2, private, replaced
+from gradscope.models.loading.libraries import is_keras2, private
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.runtime import version_numbers
 
@@ -63,7 +64,7 @@ class Watch:
                 kinds.add(found)
         with contextlib.ExitStack() as stack:
             for kind in kinds:
-                stack.enter_context(replaced(kind, "__init__", self._watching(kind)))
+                stack.enter_context(patch.object(kind, "__init__", self._watching(kind)))
             yield
 
     def _watching(self, kind: type) -> Callable[..., None]:

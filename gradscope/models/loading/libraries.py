@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from gradscope.base.errors import GradscopeError
 from gradscope.models.runtime import import_tensorflow, version_numbers
@@ -75,34 +76,14 @@ def fresh_names(library: ModuleType) -> Iterator[None]:
             counts[name] = max(count, counts.get(name, 0))
 
 
-@contextlib.contextmanager
-def archive_format(library: ModuleType) -> Iterator[None]:
+def archive_format(library: ModuleType) -> contextlib.AbstractContextManager[object]:
     """Tell Keras 2 that it is reading a .keras file: some of its layers ask."""
     if not is_keras2(library):
-        yield
-        return
+        return contextlib.nullcontext()
     flag = private(library, "saving.saving_lib")._SAVING_V3_ENABLED
-    before, flag.value = getattr(flag, "value", False), True
-    try:
-        yield
-    finally:
-        flag.value = before
+    return patch.object(flag, "value", True, create=True)
 
 
 def is_traced(layer: "keras.Layer") -> bool:
     """Whether a layer stands in for a class that a SavedModel holds only as a graph."""
     return any(kind.__name__.startswith("Revived") for kind in type(layer).__mro__)
-
-
-@contextlib.contextmanager
-def replaced(kind: type, name: str, method: object) -> Iterator[None]:
-    """Replace a class's method for the length of a block."""
-    own = vars(kind).get(name)
-    setattr(kind, name, method)
-    try:
-        yield
-    finally:
-        if own is None:
-            delattr(kind, name)
-        else:
-            setattr(kind, name, own)

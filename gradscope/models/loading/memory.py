@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
+from unittest.mock import patch
 
 from gradscope.base.errors import GradscopeError, size_text
 from gradscope.base.machine import available_memory
-from gradscope.models.loading.libraries import is_traced, replaced
+from gradscope.models.loading.libraries import is_traced
 from gradscope.models.loading.limits import MAX_EXPANSION, config_nodes
 from gradscope.models.loading.saved import Saved
 from gradscope.models.runtime import import_tensorflow
@@ -56,7 +57,7 @@ def weights_within_memory(
         return add_weight(layer, *args, **kwargs)
 
     try:
-        with replaced(library.layers.Layer, "add_weight", checked):
+        with patch.object(library.layers.Layer, "add_weight", checked):
             yield
     finally:
         if refusals:  # Keras rewords some errors in `build`, and swallows others

@@ -4,10 +4,11 @@ import contextlib
 import importlib
 from collections.abc import Iterator
 from types import ModuleType
+from unittest.mock import patch
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
-from gradscope.models.loading.libraries import is_keras2, replaced
+from gradscope.models.loading.libraries import is_keras2
 from gradscope.models.loading.limits import config_nodes
 from gradscope.models.loading.saved import Saved
 from gradscope.models.runtime import import_tensorflow, version_numbers
@@ -75,5 +76,5 @@ def masking_as_saved(saved: Saved, library: ModuleType, notes: list[str]) -> Ite
     with contextlib.ExitStack() as stack:
         if (3,) <= theirs <= _DROPS_MASKS and not is_keras2(library):
             for kind in (getattr(library.layers, name) for name in _RECURRENT):
-                stack.enter_context(replaced(kind, "__setattr__", assign))
+                stack.enter_context(patch.object(kind, "__setattr__", assign))
         yield
