@@ -50,10 +50,8 @@ def _shapes(model: Model, data: object, weights: Patterns, options: Options) -> 
         }
         writer.record("shapes", entries)
         writer.record("sizes", sizes)
-        for text in [*notes, *setup.opened.notes, *setup.data.notes]:
-            writer.note(text)
-        for text in setup.data.warnings:
-            writer.warn(text)
+        writer.note(*notes, *setup.opened.notes, *setup.data.notes)
+        writer.warn(*setup.data.warnings)
         return writer.commit()
 
 

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -10,9 +11,7 @@ from gradscope.cli.program import printing
 
 @click.command(params=[option_for(parameter) for parameter in parameters_of(gradscope.report)])
 @click.argument("results", metavar="RESULT...", nargs=-1, required=True)
-def report(
-    results: tuple[str, ...], output: Path | None, force: bool | None, samples: bool | None
-) -> None:
+def report(results: tuple[str, ...], **options: Path | bool | None) -> None:
     """Make one self-contained HTML page from result files.
 
     \b
@@ -22,18 +21,13 @@ def report(
     """
     from gradscope.base.errors import size_text
     from gradscope.base.text import safe
-
-    path = gradscope.report(
-        results, output or "report.html", force=bool(force), samples=samples is None
-    )
-    with printing():
-        click.echo(safe(f"Report: {path} ({size_text(path.stat().st_size)})"))
-        if samples is None and any(map(_holds_samples, results)):
-            click.echo("It holds some rows of the data. To leave them out, use --no-samples.")
-
-
-def _holds_samples(path: str) -> bool:
     from gradscope.store.result import holds_samples
 
-    with gradscope.open(path) as result:
-        return holds_samples(result)
+    with ExitStack() as stack:
+        opened = [stack.enter_context(gradscope.open(path)) for path in results]
+        given = {name: value for name, value in options.items() if value is not None}
+        path = gradscope.report(opened, **given)  # type: ignore[arg-type]
+    with printing():
+        click.echo(safe(f"Report: {path} ({size_text(path.stat().st_size)})"))
+        if options["samples"] is None and any(map(holds_samples, opened)):
+            click.echo("It holds some rows of the data. To leave them out, use --no-samples.")

@@ -62,14 +62,11 @@ def writer_for(
         resume=resume,
         resuming=options["resume"],
     )
-    for text in unused(options, ignores, not opened.files, setup.given[1] is not None):
-        writer.warn(text)
+    writer.warn(*unused(options, ignores, not opened.files, setup.given[1] is not None))
     return writer
 
 
 def add_remarks(writer: Writer, setup: Setup) -> None:
     """Pass on what the loader, the reader and the engine have to say."""
-    for text in [*setup.opened.notes, *setup.data.notes, *caveats.notes(setup.engine)]:
-        writer.note(text)
-    for text in [*setup.data.warnings, *caveats.warnings(setup.engine)]:
-        writer.warn(text)
+    writer.note(*setup.opened.notes, *setup.data.notes, *caveats.notes(setup.engine))
+    writer.warn(*setup.data.warnings, *caveats.warnings(setup.engine))

@@ -84,14 +84,14 @@ def _block_rows(array: Any) -> int:
     return max(1, BLOCK_VALUES // max(1, math.prod(array.shape[1:])))
 
 
-def blocks(array: Any) -> Iterator[np.ndarray]:
-    """An array's rows, a few megabytes at a time."""
+def blocks(array: Any, every: int = 1) -> Iterator[np.ndarray]:
+    """An array's rows, or one in `every`, a few megabytes at a time."""
     if not array.shape:
         yield np.asarray(array)
         return
-    step = _block_rows(array)
-    for start in range(0, len(array), step):
-        yield array[start : start + step]
+    span = every * _block_rows(array)
+    for start in range(0, len(array), span):
+        yield array[start : start + span : every]
 
 
 def expand(parts: dict[str, Any], source_shape: list[int]) -> LazyArray:

@@ -27,10 +27,6 @@ SYNC_BELOW_BYTES = 16_000_000
 SYNC_AFTER_SECONDS = 30.0
 
 
-def _then(advice: str) -> str:
-    return "\n" + advice if advice else ""
-
-
 class MemorySink:
     def __init__(self, rows: int):
         self._rows = rows
@@ -40,8 +36,8 @@ class MemorySink:
         if nbytes > (free := available_memory()):
             raise GradscopeError(
                 f"the result would take {size_text(nbytes)}, but only {size_text(free)} of memory "
-                + Message("is free. Write it to a file with {-o=}.")
-                + _then(advice)
+                + Message("is free. Write it to a file with {-o=}.\n")
+                + advice
             )
 
     def write(self, key: Key, start: int, array: np.ndarray) -> None:
@@ -82,7 +78,7 @@ class FileSink:
         if nbytes > free:
             raise Stopped(
                 f"the result would take {size_text(nbytes)}, but the disk that holds {self._path} "
-                f"has only {size_text(free)} free." + _then(advice)
+                f"has only {size_text(free)} free.\n" + advice
             )
 
     def write(self, key: Key, start: int, array: np.ndarray) -> None:

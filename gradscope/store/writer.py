@@ -139,13 +139,13 @@ class Writer:
         with self._mutex:
             self._about.missing[key] = {"reason": reason, **known}
 
-    def warn(self, text: str) -> None:
-        if text not in self._about.warnings:
-            self._about.warnings.append(text)
+    def warn(self, *texts: str) -> None:
+        with self._mutex:
+            self._about.warnings[:] = dict.fromkeys([*self._about.warnings, *texts])
 
-    def note(self, text: str) -> None:
-        if text not in self._about.notes:
-            self._about.notes.append(text)
+    def note(self, *texts: str) -> None:
+        with self._mutex:
+            self._about.notes[:] = dict.fromkeys([*self._about.notes, *texts])
 
     def record(self, name: str, value: Any) -> None:
         """Store any JSON value, read back as `result.records[name]`."""

@@ -1,7 +1,6 @@
 """A result for other programs: JSON and CSV."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,15 +59,7 @@ def summary(result: Stored) -> dict[str, Any]:
 
 def to_json(value: Any) -> str:
     """Strict JSON, where a NaN or an infinity is null."""
-    return json.dumps(_finite(value), indent=2, allow_nan=False)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
 
 
 def frames_of(result: Stored, name: str | None = None) -> Iterator[frames.Frame]:

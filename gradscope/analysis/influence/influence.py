@@ -143,13 +143,9 @@ class Influence(Scoring):
 
     def _remark_on_queries(self, writer: Writer, helps: Top) -> None:
         queries, data = self._queries, self.setup.data
-        for said, known, say in (
-            (queries.notes, data.notes, writer.note),
-            (queries.warnings, data.warnings, writer.warn),
-        ):
-            for text in said:
-                if text not in known:
-                    say("In the query: " + for_query(text))
+        where = "In the query: "
+        writer.note(*(where + for_query(t) for t in queries.notes if t not in data.notes))
+        writer.warn(*(where + for_query(t) for t in queries.warnings if t not in data.warnings))
         if len(bad := queries.index[np.isinf(helps.scores[:, 0])]):
             writer.warn(f"Every score is NaN or infinite for query {listing(bad)}.")
         if self._project:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradscope.store import Stored
-from gradscope.store.lazy import BLOCK_VALUES, blocks
+from gradscope.store.lazy import blocks
 
 Entry = dict[str, Any]
 T = TypeVar("T")
@@ -32,12 +32,7 @@ def stride(shape: Sequence[int]) -> int:
 
 def some_rows(array: Any) -> Iterator[np.ndarray]:
     """Blocks of evenly spaced rows, each row flat and in float64."""
-    if not array.shape:
-        array = np.asarray(array)[None]
-    step = stride(array.shape)
-    span = step * max(1, BLOCK_VALUES // max(1, math.prod(array.shape[1:])))
-    for start in range(0, len(array), span):
-        block = array[start : start + span : step]
+    for block in map(np.atleast_1d, blocks(array, stride(array.shape))):
         yield block.reshape(len(block), -1).astype(np.float64)
 
 
