@@ -57,6 +57,7 @@ def test_clipping_inside_a_training_step_with_dropout():
             scope.aggregate(X, Y, **wrong)
 
 
+@pytest.mark.long
 def test_the_noise_scale_and_the_percentiles(tmp_path):
     x, body = MODELS["recurrent"]
     model, y = classifier(x, body), np.zeros(ROWS, int)

@@ -71,6 +71,7 @@ def test_features_and_categories_from_the_mean_of_all_rows():
     assert "--baseline mean" in gradscope.input_gradients(*PENGUINS, rows=59, **options).warnings[0]
 
 
+@pytest.mark.long
 def test_the_mistakes_in_an_image_folder_and_one_image():
     paths = sorted((IMAGES / "test").glob("*/*.png"))
     x = np.float32([np.asarray(Image.open(path)) for path in paths])[..., None]

@@ -80,6 +80,7 @@ def tokeniser(**options):
     return layer
 
 
+@pytest.mark.long
 def test_a_tokeniser_of_no_fixed_length_gives_token_scores():
     model = pooled(keras, keras.Input((), dtype="string"), tokeniser())
     result = gradscope.input_gradients(model, (TEXTS, Y), batch_size=2)

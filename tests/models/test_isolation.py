@@ -96,6 +96,7 @@ def test_a_stateful_rnn_starts_afresh_for_each_row(library):
     np.testing.assert_array_equal([state.numpy() for state in model.layers[1].states], before)
 
 
+@pytest.mark.long
 def test_draws_from_tensorflow_follow_the_row_and_the_seed():
     generator = tf.random.Generator.from_seed(0)
     draws = [

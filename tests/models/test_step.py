@@ -73,6 +73,7 @@ def state(model):
     return [np.array(variable) for own in variables for variable in own]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lib", [keras, tf_keras], ids=["keras 3", "keras 2"])
 def test_each_half_of_a_gan_gets_its_own_loss_and_nothing_changes(lib):
     model = gan(lib)

@@ -21,6 +21,7 @@ def sample(name, rows=None, **objects):
         return model, {key: data[key][:rows] for key in data}
 
 
+@pytest.mark.long
 def test_per_example_gradients_of_a_subclassed_lenet():
     twin, data = sample("lenet5", 256)
     folder, picked = SAMPLES / "lenet5_subclassed", slice(None, None, 8)
@@ -83,6 +84,7 @@ def test_the_last_layer_does_not_differentiate_those_below():
     assert [array.shape for array in got.values()] == [(3, 3, 2), (3, 2)]
 
 
+@pytest.mark.long
 def test_an_embeddings_indexed_slices():
     model, data = sample("text_lstm")
     x, y = data["x"], data["y"]

@@ -95,6 +95,7 @@ def test_each_command_resumes(tmp_path, name, options, after):
     assert_same(result, function(*FILES, batch_size=100, **options))
 
 
+@pytest.mark.long
 def test_the_passes_of_ekfac_are_not_taken_again(tmp_path):
     class Titled(Watcher, Reporter):
         def begin(self, title, rows):

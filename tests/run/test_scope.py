@@ -16,6 +16,7 @@ X, Y = floats(6), classes()
 METHODS = ["aggregate", "per_example", "norms", "intermediate", "input_gradients"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rows", [5, None])
 def test_every_method_runs_inside_a_function(rows):
     x, weights = ids(4, 40), np.arange(1.0, 6)

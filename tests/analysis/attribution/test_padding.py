@@ -271,6 +271,7 @@ def test_gradcam_leaves_the_padding_out():
     assert not long["gradcam/tags"][:, 3:].any()
 
 
+@pytest.mark.long
 def test_an_exported_model_keeps_its_mask(tmp_path):
     model = stack(keras, layers.Masking(), layers.SimpleRNN(2), shape=(5, 2))
     model.export(tmp_path / "served", verbose=False)

@@ -138,6 +138,7 @@ def cut_and_regularised(start):
     return ops.sigmoid(logits)[:, 2:], "binary_crossentropy", classes(2)[:, None].astype("float32")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ends", [shared, cut_and_regularised])
 def test_logits_count_once_for_each_loss(ends):
     """With one linear layer, G is the Hessian, and EK-FAC's diagonal has its trace."""

@@ -32,6 +32,7 @@ def both(functions, rows=X):
     return row, Traced(partial(vectorized, row), rows, rows=None)
 
 
+@pytest.mark.long
 def test_every_rule_and_every_operation_keeps_rows_apart(monkeypatch):
     used, alone, wrong = set(), [], []
 

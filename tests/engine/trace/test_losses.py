@@ -223,6 +223,7 @@ def test_float64_is_exact_to_its_own_precision():
     oracle.assert_all_close(gradscope.per_example(model, (x, y)), want, 1e-12)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_takes_the_rules(policy):
     def body(L, x):

@@ -84,6 +84,7 @@ def test_a_row_sees_its_own_write_and_no_other(holder, write):
     oracle.assert_all_close(result, want)
 
 
+@pytest.mark.long
 def test_no_command_writes_for_the_loss():
     centres = tf.Variable(tf.zeros((3, 3)), trainable=False)
 

@@ -25,6 +25,7 @@ def test_saved_files_give_their_expected_gradients(folder, file):
     assert all(tensor["method"].startswith("rule") for tensor in tensors)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*HDF5 file")
 @pytest.mark.parametrize("file", ["model.h5", "saved_model"])
 def test_bare_operators_around_a_frozen_base(tmp_path, file):
