@@ -29,6 +29,17 @@ class Doubt(GradscopeError):
     """A guess would decide a number. The message names the option that settles it."""
 
 
+class BadLabels(GradscopeError):
+    """The labels of an output are not what its loss takes."""
+
+    def __init__(self, message: str, output: str) -> None:
+        super().__init__(message)
+        self.output = output
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.message, self.output)
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Join names for a message, cutting a long list short."""
     items = [str(name) for name in names]

@@ -1,6 +1,6 @@
 """What a model expects of its data, and the batch in which data reaches the engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -50,6 +50,11 @@ class Signature:
     outputs: tuple[Output, ...]
     # required: no labels is an error. optional: read if present. unused: never read.
     labels: Literal["required", "optional", "unused"] = "required"
+
+    def unchecked(self) -> "Signature":
+        """With no demands on the labels."""
+        outputs = (replace(o, loss=o.loss and "other", classes=None) for o in self.outputs)
+        return replace(self, outputs=tuple(outputs))
 
 
 @dataclass(frozen=True)

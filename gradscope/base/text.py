@@ -46,3 +46,13 @@ def shape_text(shape: Sequence[int | None] | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def scored(measure: str, value: float) -> str:
+    """A trial's measure, as in "an accuracy of 93%". R² is never given below 0."""
+    if measure == "accuracy":
+        return f"an accuracy of {value:.0%}"
+    if measure == "loss":
+        return f"a loss of {value:.3g}"
+    shown = f"{value:.2f}" if value else "0 or less"
+    return f"{'an' if measure == 'R²' else 'a'} {measure} of {shown}"

@@ -40,11 +40,14 @@ def logits_warning(output: Output) -> str | None:
 
 def warn_non_finite(values: np.ndarray, excerpt: Excerpt) -> None:
     if is_float(values.dtype) and not (finite := np.isfinite(values)).all():
-        excerpt.log.warn(
-            f"{excerpt.label} holds non-finite values (NaN or infinity), first seen in row "
-            f"{excerpt.first(~finite)}. Gradients that depend on them will not be finite.",
-            topic=f"non-finite {excerpt.label}",
+        seen = Message(
+            "{} holds non-finite values (NaN or infinity), first seen in row {}. Unless the model "
+            "or its loss skips them, those rows' gradients are not finite.",
+            excerpt.label,
+            excerpt.first(~finite),
+            code="non-finite",
         )
+        excerpt.log.warn(seen, topic=f"non-finite {excerpt.label}")
 
 
 def too_long_for_ctc(labels: np.ndarray, output: Output) -> np.ndarray:

@@ -11,6 +11,7 @@ from gradscope.data import limits
 from gradscope.data.arrays import Array, Derived, Field, as_text, is_text
 from gradscope.data.grid import Coded
 from gradscope.data.inputs import fitted, require_whole
+from gradscope.data.labels import refusing
 from gradscope.data.log import Excerpt, Log
 
 _GAPS = {"NA", "N/A", "#N/A", "n/a", "<NA>", "nan", "NaN", "NULL", "?"}
@@ -45,13 +46,14 @@ def _refuse_gaps(label: str, names: tuple[str, ...]) -> None:
         )
 
 
-def _one_hot(field: Field, classes: int) -> Array:
+def _one_hot(field: Field, spec: Output, classes: int) -> Array:
     """One class number a row, as a one-hot row."""
 
     def take(rows: np.ndarray) -> np.ndarray:
         numbers = field.array.take(rows).reshape(-1, 1)
         rule = f"but labels must be whole class numbers from 0 to {classes - 1}."
-        require_whole(numbers, 0, classes - 1, Excerpt(field.label, rows, Log()), rule)
+        with refusing(spec):
+            require_whole(numbers, 0, classes - 1, Excerpt(field.label, rows, Log()), rule)
         return (numbers == np.arange(classes)).astype(np.float32)
 
     return Derived((field.array.shape[0], classes), np.float32, take)
@@ -86,12 +88,13 @@ def with_classes(field: Field, spec: Output, names: tuple[str, ...] | None, log:
         order = "their own" if field.ordered else "sorted"
         log.note(f"{field.label}: classes are numbered in {order} order: {numbering}")
         if expected := spec.classes if spec.loss == "other" else width and max(width, 2):
-            check_classes(field.label, field.classes, expected)
+            with refusing(spec):
+                check_classes(field.label, field.classes, expected)
     single = fitted(field.array.shape[1:], ()) is not None and len(spec.shape) == 1
     wants_rows = bool(field.classes) or (field.flat and spec.loss == "categorical")
     if single and wants_rows and width and width > 1 and spec.loss not in ("sparse", "other"):
         log.note(f"{field.label}: class numbers are read as one-hot rows")
-        field = replace(field, array=_one_hot(field, width))
+        field = replace(field, array=_one_hot(field, spec, width))
     return replace(field, classes=field.classes or names, ordered=field.ordered or bool(names))
 
 

@@ -1,10 +1,11 @@
 """Adapt labels and sample weights to one output's loss, or refuse them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
-from gradscope.base.errors import GradscopeError
+from gradscope.base.errors import BadLabels, GradscopeError
 from gradscope.base.messages import Message
 from gradscope.base.spec import Output, Signature
 from gradscope.data.advice import too_long_for_ctc
@@ -27,6 +28,20 @@ ROUNDING = 1e-2
 
 def adapt_labels(values: np.ndarray, spec: Output, real: np.dtype, excerpt: Excerpt) -> np.ndarray:
     """Labels in the shape and dtype that the loss takes. `real` is the model's float type."""
+    with refusing(spec):
+        return _adapted(values, spec, real, excerpt)
+
+
+@contextmanager
+def refusing(spec: Output) -> Iterator[None]:
+    """Mark a refusal as one of labels that do not suit this output, which `doctor` looks into."""
+    try:
+        yield
+    except GradscopeError as error:
+        raise BadLabels(error.message, spec.name) from None
+
+
+def _adapted(values: np.ndarray, spec: Output, real: np.dtype, excerpt: Excerpt) -> np.ndarray:
     if spec.loss == "other":
         if is_text(values.dtype):
             return values.astype(object, copy=False)

@@ -28,6 +28,9 @@ RESHAPING_OPS = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze", "Ensu
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+_CUTTING = frozenset(
+    {"StopGradient", "Round", "Rint", "Floor", "Ceil", "FloorDiv", "PyFunc", "PyFuncStateless"}
+)
 _LOOKUPS = frozenset({"GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd"})
 
 
@@ -258,9 +261,10 @@ def nodes(graph: tf.Graph) -> Iterator[tf.compat.v1.NodeDef]:
 
 
 def blocks_gradient(op: tf.Operation) -> bool:
-    return op.type in ("StopGradient", "Round", "Rint", "Floor", "Ceil", "FloorDiv") or not any(
+    used = [tensor for tensor in op.outputs if tensor.consumers()] or op.outputs
+    return op.type in _CUTTING or not any(
         tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype == tf.variant
-        for tensor in op.outputs
+        for tensor in used
     )
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
 from gradscope.models import dialect, losses, ports, private
-from gradscope.models.draws import loop_counters
+from gradscope.models.draws import loop_counters, seed_draws
 from gradscope.models.isolation import isolate
 from gradscope.models.network import Network
 from gradscope.models.recurrence import Loop, replace_loop
@@ -84,6 +84,7 @@ class Hooks:
     constant_terms: Collection[int] = ()
     with_penalty: bool = False
     batch_statistics: bool = False
+    own_draws: bool = False  # from the model's own seeds, as its next training step would
     composites: bool = False  # give sparse and ragged inputs as such, where dense ones fail
     # What runs the built-in recurrent layers' loops, and calls the tokenisers, if not Keras.
     loop: Loop | None = None
@@ -244,6 +245,8 @@ def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
         # In inference, BatchNormalization is left as the model calls it, even with training=True.
         moving = network.settings.training and not hooks.batch_statistics
         isolate(shadows, network.names.everything, run, moving_statistics=moving)
+        if not hooks.own_draws:
+            seed_draws(shadows, network.names.everything, run.seed)
         model, settings = network.model, network.settings
         with _rewriting(run.graph, hooks.rewrites):
             if settings.of == "step":

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 import tensorflow as tf
 
 from gradscope.models import dialect, private
-from gradscope.models.draws import seed_draws
 from gradscope.models.shadow import Shadows
 
 if TYPE_CHECKING:
@@ -28,9 +27,6 @@ class Listener(Protocol):
     def penalty(self, compute: Callable[[], Any]) -> Any:
         """Apply a weight regulariser."""
 
-    def seed(self) -> Any:
-        """The next seed for a stateless random operation: two integers."""
-
 
 def isolate(
     shadows: Shadows, layers: "list[keras.Layer]", listener: Listener, moving_statistics: bool
@@ -39,7 +35,6 @@ def isolate(
     keras2 = dialect.is_keras2(layers[0])
     if not keras2:
         shadows.enter_context(_scope())
-    seed_draws(shadows, layers, listener.seed)
     for layer in layers:
         (_isolate_keras2 if keras2 else _isolate_keras3)(shadows, layer, listener)
         shadows.set(layer, add_loss=partial(_add_loss, layer.add_loss, listener))
@@ -53,7 +48,7 @@ def isolate(
         if dialect.is_a(layer, "RNN", "Bidirectional"):
             (_plain_keras2_loop if keras2 else _plain_keras3_loop)(shadows, layer)
         if dialect.is_a(layer, "BatchNormalization") and moving_statistics:
-            shadows.wrap_call(layer, _in_inference)
+            shadows.wrap_call(layer, in_inference)
         elif dialect.is_a(layer, "BatchNormalization") and keras2:
             shadows.set(layer, add_update=_ignore)
 
@@ -128,7 +123,7 @@ def _add_loss(add_loss: Callable[..., None], listener: Listener, losses: Any, **
     add_loss([listener.term(value) for value in values if value is not None])
 
 
-def _in_inference(call: Callable[..., Any], inputs: Any, *_: object, **kwargs: object) -> Any:
+def in_inference(call: Callable[..., Any], inputs: Any, *_: object, **kwargs: object) -> Any:
     return call(inputs, **{**kwargs, "training": False})
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 import keras
 import tensorflow as tf
 
-from gradscope.models.dialect import batches_trained, keras_of
+from gradscope.models.dialect import batches_trained, keras_of, tf_variable
 
 
 def optimizer_classes(library: ModuleType) -> set[type]:
@@ -25,15 +25,34 @@ def held_optimizers(model: keras.Model) -> list[keras.Optimizer]:
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Without the wrappers that scale a loss."""
+    """Those that have a rate of their own."""
     found = held_optimizers(model) or filter(None, [getattr(model, "optimizer", None)])
-    return [getattr(optimizer, "inner_optimizer", optimizer) for optimizer in found]
+    return [part for optimizer in found for part in parts_of(optimizer)]
+
+
+def unscaled(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """Without the wrapper that scales a loss."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def parts_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """A MultiOptimizer's parts, or else the optimiser itself."""
+    return list(getattr(unscaled(optimizer), "optimizers", None) or [unscaled(optimizer)])
+
+
+def batches_an_update(optimizer: keras.Optimizer) -> int:
+    return getattr(optimizer, "gradient_accumulation_steps", None) or 1
+
+
+def state_of(optimizer: keras.Optimizer) -> list[tf.Variable]:
+    variables = optimizer.variables
+    return [tf_variable(v) for v in (variables() if callable(variables) else variables)]
 
 
 def schedule_of(optimizer: keras.Optimizer) -> Callable[[int], float]:
     """The learning rate after some further updates. A schedule counts their batches."""
     rate, done = _holder(optimizer)[_key(optimizer)], batches_trained(optimizer)
-    batches = getattr(optimizer, "gradient_accumulation_steps", None) or 1
+    batches = batches_an_update(optimizer)
     if is_scheduled(optimizer):
         return lambda steps: float(rate(tf.constant(done + steps * batches, tf.int64)))
     fixed = float(tf.convert_to_tensor(rate() if callable(rate) else rate))

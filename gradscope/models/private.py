@@ -20,6 +20,7 @@ _HOMES: dict[str, tuple[str | None, str | None]] = {
     "_build_shapes_dict": ("layers.layer", None),
     "_call_has_training_arg": ("layers.layer", None),
     "_compile_loss": ("trainers.trainer", None),
+    "_compiled_trainable_state": (None, "engine.training"),
     "_create_all_weights": (None, "optimizers.legacy.optimizer_v2"),
     "_dtype_policy": ("layers.layer", "engine.base_layer"),
     "_fn_kwargs": ("losses.losses", "losses"),

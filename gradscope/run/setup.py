@@ -23,13 +23,17 @@ from gradscope.run.loop import Rows
 from gradscope.run.options import data_options, settings
 from gradscope.run.predictions import Predictions
 from gradscope.run.programs import sized
+from gradscope.run.staleness import stale_statistics
 
 _LONG_RUN_BYTES = 8 * 2**30  # of activations: some seconds of work, which repay compiling
 _MADE_UP_ROWS, _FEW_ROWS, _COUPLED_ROWS = 32, 8, 64
 
 
 class Setup(ExitStack):
-    """A model, its engine and its data. With `made_up`, missing data is stood in for."""
+    """A model, its engine and its data. With `made_up`, missing data is stood in for.
+
+    With `any_labels`, labels are read as they are, though the loss cannot take them.
+    """
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class Setup(ExitStack):
         optimizer: bool = False,
         group: str | None = None,
         about_training: bool = False,
+        any_labels: bool = False,
     ) -> None:
         super().__init__()
         if data is None and not made_up:
@@ -60,15 +65,18 @@ class Setup(ExitStack):
             )
             self.progress.stage("Tracing")
             self.engine = engine_for(self.opened, source, settings(options))
-            signature = self.engine.signature
+            signature = self.engine.signature.unchecked() if any_labels else self.engine.signature
             self.data: Data = (
                 source.bind(signature)
                 if source
                 else synthetic(signature, options["batch_size"] or _MADE_UP_ROWS)
             )
             self.predictions = Predictions(self.engine, self.data)
+            checked = not (made_up or any_labels)
             if source:
-                self.settle(self.data, choice, check=not made_up)
+                self.settle(self.data, choice, check=checked)
+            self.stale = stale_statistics(self.engine, self.data) if checked else None
+            self.data.log.warn(self.stale.warning if self.stale else None)
         except BaseException:
             self.close()
             raise

@@ -47,6 +47,14 @@ _WORDING = {
         "nothing passes through the loop of {}: its gates are saturated, or it has only one step",
         "Scale its inputs, and check which axis is time.",
     ),
+    "python": (
+        "the Python code in {} (tf.py_function) hands no gradient back, as happens after .numpy()",
+        "Write that code with keras.ops, or give it a gradient with tf.custom_gradient.",
+    ),
+    "state": (
+        "the stateful {} starts each row from a zero state here, where `fit` carries one over",
+        "Nothing: this says nothing of its gradient in training.",
+    ),
     "flat": ("{} has a slope of zero", "Use a smooth function in its place."),
     "cancels": (
         "its terms cancel in {}, as for a bias before a softmax or a normalisation",
@@ -87,6 +95,8 @@ def find_blockage(case: Case, weights: Iterable[str]) -> Blockage:
         return Blockage("clipped", place)
     if op.type in _SUMS:
         return Blockage("cancels", place)
+    if op.type == "EagerPyFunc":
+        return Blockage("python", place)
     if op.type.startswith("TensorList") or op.type.endswith("While"):
         return Blockage("loop", place)
     if zeros := _zeros(case, (tensor for tensor in op.inputs if tensor is not victim)):

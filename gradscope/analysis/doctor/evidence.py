@@ -10,6 +10,7 @@ import numpy as np
 from gradscope.analysis.doctor.activations import Activations
 from gradscope.analysis.doctor.finding import Severity
 from gradscope.analysis.doctor.operations import Case, OperationTrace
+from gradscope.analysis.doctor.sample import Sample
 from gradscope.base.text import counted
 from gradscope.data import Batch, Input, Output, Signature
 from gradscope.engine.program import Program
@@ -75,8 +76,14 @@ class Evidence:
         return severity, ""
 
     @cached_property
+    def sample(self) -> Sample:
+        return Sample(self.setup)
+
+    @cached_property
     def _operations(self) -> OperationTrace:
-        return OperationTrace(self.program, self.setup.like())
+        return OperationTrace(
+            self.engine.objective, self.program.request.weights, self.setup.like()
+        )
 
 
 def float_arrays(signature: Signature, batch: Batch) -> dict[tuple[str, str], np.ndarray]:

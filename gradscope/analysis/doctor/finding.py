@@ -1,8 +1,8 @@
 """One thing that the doctor found."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from dataclasses import asdict, dataclass
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -15,6 +15,19 @@ SEVERITIES = get_args(Severity)
 
 
 @dataclass(frozen=True)
+class Repair:
+    """A change that was tried. `before` is of the user's model, after as many steps as `after`."""
+
+    change: str
+    code: str  # the Keras lines
+    measure: str
+    before: float
+    after: float
+    steps: int
+    curve: dict[str, list[float]]  # "steps", "before" and "after"
+
+
+@dataclass(frozen=True)
 class Finding:
     code: str
     severity: Severity
@@ -22,8 +35,10 @@ class Finding:
     message: str
     advice: str
     rows: RowSet = NO_ROWS
+    repair: Repair | None = None
+    cause: str | None = None  # the code of the finding whose repair ends this one too
 
-    def record(self, data: Data | None) -> dict[str, Any]:
+    def record(self, data: Data | None) -> dict[str, object]:
         rows, order = np.unique(self.rows.rows, return_inverse=True)
         named = data.names(rows) if data and len(rows) else None
         names = list(dict.fromkeys(self.names))
@@ -37,4 +52,6 @@ class Finding:
             "example_count": len(self.rows),
             "message": self.message,
             "advice": self.advice,
+            "repair": self.repair and asdict(self.repair),
+            "cause": self.cause,
         }

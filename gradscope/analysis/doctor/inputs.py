@@ -1,8 +1,8 @@
 """`unscaled-input`: values far from the range that initialisers and learning rates assume."""
 
 from collections.abc import Iterator
-from typing import Any
 
+import keras
 import numpy as np
 
 from gradscope.analysis.doctor.evidence import Evidence
@@ -11,6 +11,7 @@ from gradscope.analysis.doctor.tallies import quantile
 from gradscope.base.messages import Message
 from gradscope.data import Input, pixel_warning
 from gradscope.engine import graphs
+from gradscope.engine.engine import Engine
 from gradscope.models.dialect import is_a, is_float
 
 PIXEL_ROWS = 32
@@ -24,9 +25,16 @@ _NORMALISERS = (
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    run = evidence.engine.structure.run
-    rows = evidence.setup.first(PIXEL_ROWS)
-    for spec, x, values in zip(evidence.engine.signature.inputs, run.feed.x, rows.x, strict=True):
+    rows, inputs = evidence.setup.first(PIXEL_ROWS), evidence.engine.signature.inputs
+    for position, readers in amounts(evidence.engine).items():
+        if found := _fault(evidence, inputs[position], rows.x[position], readers):
+            yield Finding("unscaled-input", "warning", [inputs[position].name], *found)
+
+
+def amounts(engine: Engine) -> dict[int, list[keras.Layer]]:
+    """The inputs whose scale matters, by position, each with the layers that read it."""
+    run, found = engine.structure.run, {}
+    for position, x in enumerate(run.feed.x):
         copies = list(filter(is_float, graphs.copies(x)))
         readers = [
             call.layer
@@ -36,12 +44,13 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         ]
         as_numbers = any(graphs.has_gradient_path(copy, run.outputs) for copy in copies)
         normalised = any(is_a(layer, *_NORMALISERS) for layer in readers)
-        if as_numbers and not normalised and (found := _fault(evidence, spec, values, readers)):
-            yield Finding("unscaled-input", "warning", [spec.name], *found)
+        if as_numbers and not normalised:
+            found[position] = readers
+    return found
 
 
 def _fault(
-    evidence: Evidence, spec: Input, values: np.ndarray, readers: list[Any]
+    evidence: Evidence, spec: Input, values: np.ndarray, readers: list[keras.Layer]
 ) -> tuple[str, str] | None:
     if pixel_warning(spec, values):
         return (

@@ -1,29 +1,38 @@
 """The pass over the data, which gathers the evidence, and the checks that then judge it."""
 
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
 import numpy as np
 
 from gradscope.analysis import describe
 from gradscope.analysis.doctor import (
     batches,
+    idle_terms,
     inputs,
     losses,
     missing,
     non_finite,
     outliers,
+    refusals,
     through_time,
+    trained,
     units,
-    verdicts,
+    updates,
     zero,
 )
 from gradscope.analysis.doctor.activations import Activations, relative_logs
-from gradscope.analysis.doctor.doubt import as_result
+from gradscope.analysis.doctor.conclusion import conclude, folded
 from gradscope.analysis.doctor.evidence import Evidence, float_arrays, row_sizes
-from gradscope.analysis.doctor.finding import SEVERITIES
+from gradscope.analysis.doctor.experiments.draft import Draft
+from gradscope.analysis.doctor.experiments.experiment import Outcome, Wanted, experiment
+from gradscope.analysis.doctor.experiments.saving import check_place
 from gradscope.analysis.doctor.tallies import histogram
-from gradscope.analysis.samples import keep_samples
-from gradscope.base.errors import Doubt
+from gradscope.analysis.training.stepping import own_random_state
+from gradscope.base.errors import BadLabels, Doubt, GradscopeError
 from gradscope.base.messages import as_message
-from gradscope.base.options import Model, Options
+from gradscope.base.options import File, Model, Options, parse
 from gradscope.data import Batch
 from gradscope.data.advice import too_long_for_ctc
 from gradscope.engine.request import Request
@@ -36,33 +45,43 @@ from gradscope.run.setup import Setup
 from gradscope.store import Stored, Writer
 
 # Causes come before their symptoms, and findings of one severity keep this order.
-_OF_MODEL = [losses.check, inputs.check, missing.check, units.check]
-_OF_ROWS = [zero.check, through_time.check, outliers.check]
+_OF_MODEL = [losses.check, inputs.check, updates.check, missing.check, units.check]
+_OF_ROWS = [idle_terms.check, trained.check, zero.check, through_time.check, outliers.check]
 _CHECKS = [non_finite.in_data, non_finite.check, *_OF_MODEL, *_OF_ROWS]
 _BATCH_CHECKS = [non_finite.in_data, batches.check, *_OF_MODEL]
-_SAMPLES_EACH = 12
-_JUDGED = ("pixels", "logits")  # the reader's doubts that the findings settle
+_JUDGED = ("pixels", "logits", "stale")  # other commands' warnings, which the findings settle
+_AGAIN_ROWS = 256
 
 
-def compute(model: Model, data: object, options: Options) -> Stored:
+def compute(
+    model: Model, data: object, options: Options, fix: File | None, budget: float
+) -> Stored:
+    wanted = Wanted(None if fix is None else Path(fix).expanduser(), budget)
+    if wanted.fix:
+        check_place(wanted.fix, (model, data, options["output"]), options["force"])
     try:
-        return run(Doctor, model, data, {}, options)
+        try:
+            return run(Doctor, model, data, vars(wanted), options)
+        except BadLabels as error:
+            return refusals.of_labels(error, model, data, options, wanted)
     except Doubt as doubt:
-        return as_result(doubt, model, data, options)
+        return refusals.of_doubt(doubt, model, data, options, wanted)
 
 
 class Doctor(Job):
     command, ignores = "doctor", ()
     about_training = needs_optimizer = True
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, fix: Path | None, budget: float) -> None:
         super().__init__(setup)
+        self.wanted = Wanted(fix, budget)
         engine, frozen = self.engine, setup.options["include_frozen"]
         # A model that is wholly frozen is a finding here, where other commands refuse it.
         all_frozen = not frozen and not any(w.trainable for w in engine.names.weights.values())
         chosen, self._left_out = choose_weights(engine.names, None, frozen or all_frozen)
         self.program = setup.program(Request(chosen, frozenset(["norms"])), by_batch=True)
-        self.needs_batch = bool((found := setup.coupling(self.program)) and found.needs_batch)
+        self.coupling = setup.coupling(self.program)
+        self.needs_batch = bool(self.coupling and self.coupling.needs_batch)
         self.weights = measured_weights(self.program)
         self.activations = Activations(self.program, setup.like())
         warnings = setup.data.warnings
@@ -100,8 +119,10 @@ class Doctor(Job):
         for key, values in float_arrays(self.engine.signature, batch).items():
             sizes = row_sizes(values)
             totals["sizes", *key] = histogram(sizes)
-            totals["bad data", *key] = RowSet.of(batch.index[bad & ~np.isfinite(sizes)])
-            explained |= ~np.isfinite(sizes)
+            # A loss that stays finite was meant to skip a missing label, so that is traced.
+            at_fault = ~np.isfinite(sizes) & (~np.isfinite(loss) if key[0] == "labels" else bad)
+            totals["bad data", *key] = RowSet.of(batch.index[at_fault])
+            explained |= at_fault
             weighted += [sizes != 0] if key[0] == "sample weights" else []
         for output, labels in zip(self.engine.signature.outputs, batch.y, strict=True):
             if labels is not None and output.ctc:
@@ -121,14 +142,12 @@ class Doctor(Job):
         evidence = Evidence(self.setup, self.program, self.activations, totals)
         checks = _BATCH_CHECKS if self.needs_batch else _CHECKS
         findings = [finding for check in checks for finding in check(evidence)]
-        if checks is _CHECKS:
-            findings = verdicts.verdicts(evidence, findings, writer.note) + findings
-        else:
-            writer.note("The learning rate was not judged: the loss needs a batch.")
-        findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-        writer.record("findings", [finding.record(self.setup.data) for finding in findings])
-        named = (row for finding in findings for row in finding.rows.rows[:_SAMPLES_EACH])
-        keep_samples(writer, self.setup, map(self.setup.data.position, named))
+        size = self.coupling.size if self.coupling else None
+        outcome = experiment(
+            self.setup, lambda: evidence.sample, findings, self.wanted, writer.note, size
+        )
+        outcome = folded(outcome, lambda: self._remaining(evidence, outcome))
+        conclude(writer, self.setup, outcome, self.wanted)
         for name, method in () if self.needs_batch else self.program.methods.items():
             writer.describe(
                 ("norms", name),
@@ -138,3 +157,20 @@ class Doctor(Job):
             )
         describe.list_missing_weights(writer, self.engine, "norms", self.missing_weights)
         describe.note_method(writer, self.setup, self.program)
+
+    def _remaining(self, evidence: Evidence, outcome: Outcome) -> Collection[str] | None:
+        """The codes that the repaired model still gets, on these rows and those that were named."""
+        data, seed = self.setup.data, self.setup.options["seed"]
+        named = (row for finding in outcome.findings for row in finding.rows.rows)
+        rows = data.any_rows(np.unique([*evidence.sample.rows.index[:_AGAIN_ROWS], *named]))
+        given = tuple(
+            None if all(a is None for a in role) else list(role) if role[1:] else role[0]
+            for role in (rows.x, rows.y, rows.sample_weight)
+        )
+        self.setup.progress.stage("Examining the repaired model")
+        with suppress(GradscopeError), own_random_state(seed):
+            draft = Draft(self.engine, outcome.cure)
+            options = parse({"of": self.setup.options["of"], "seed": seed})
+            result = run(Doctor, draft.model, given, {"fix": None, "budget": 0}, options)
+            return {finding["code"] for finding in result.records["findings"]}
+        return None

@@ -1,20 +1,35 @@
-"""`loss-mismatch`: a last layer and a loss that do not belong together."""
+"""`loss-mismatch`: a last layer, a loss and labels that do not belong together."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
 
 from gradscope.analysis.doctor.anatomy import Anatomy, maker
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity
+from gradscope.analysis.doctor.tasks import Task
 from gradscope.base.messages import Message
 from gradscope.data import Output
-from gradscope.models.dialect import logits_of
+from gradscope.engine.engine import Engine
+from gradscope.models.dialect import is_a, logits_of
 from gradscope.run.reducers import Extent
 
 _PROBABILITIES = ("Softmax", "Sigmoid")
 _ENDINGS = {"binary": "sigmoid", "sparse": "softmax", "categorical": "softmax"}
+_RANGES: dict[str, tuple[float, float]] = {
+    "softmax": (0, 1),
+    "sigmoid": (0, 1),
+    "tanh": (-1, 1),
+    "softsign": (-1, 1),
+    "relu6": (0, 6),
+    **dict.fromkeys(["relu", "softplus", "exp"], (0, np.inf)),
+    "elu": (-1, np.inf),
+    "selu": (-1.76, np.inf),
+}
+_WITHIN_REACH, _HOPELESS = 0.95, 0.25  # of the best R²
+_EACH_ITS_OWN = "Give each label a sigmoid unit, with binary_crossentropy."
 _ROUNDING = 1e-3
 _SQUEEZED = "Probabilities read as logits can never be confident, so the loss stalls."
 
@@ -30,15 +45,68 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             yield Finding("loss-mismatch", "warning", key, message, advice, rows)
     run = evidence.engine.structure.run
     anatomy = Anatomy(run)
-    for spec, output in zip(evidence.engine.signature.outputs, run.outputs, strict=True):
-        values = evidence.totals.get(("output", spec.name))
+    for position, spec in enumerate(evidence.engine.signature.outputs):
+        output, values = run.outputs[position], evidence.totals.get(("output", spec.name))
         if evidence.of_loss and spec.loss and values:
-            op = maker(output)
+            op, task = maker(output), evidence.sample.tasks[position]
             # Keras finds the logits only behind the very last operation.
             spec = spec if logits_of(output) is not None else replace(spec, activation=None)
-            if found := _structure(anatomy, spec, op) or _pairing(spec, op, values):
-                (severity, message, advice), where = found, anatomy.layer(op) or spec.name
+            found = (
+                _structure(anatomy, spec, op)
+                or (task and _reach(anatomy, spec, op, task, evidence.sample.rows.y[position]))
+                or _pairing(spec, op, values)
+            )
+            if found:
+                severity, message, advice = found
+                where = place_of(evidence.engine, position)
                 yield Finding("loss-mismatch", severity, [where], message, advice)
+
+
+def place_of(engine: Engine, position: int) -> str:
+    """The layer that an output ends in."""
+    run = engine.structure.run
+    return run.layer_of(maker(run.outputs[position])) or engine.signature.outputs[position].name
+
+
+def _reach(
+    anatomy: Anatomy, spec: Output, op: tf.Operation, task: Task, y: np.ndarray
+) -> tuple[Severity, str, str] | None:
+    """The best R² that any output in the last activation's range could have."""
+    if spec.loss == "categorical" and task.kind == "bits":
+        message = (
+            f"{np.mean(y.sum(-1) != 1):.0%} of the labels mark several classes or none, but "
+            "categorical cross-entropy makes the classes compete for one."
+        )
+        return "warning", message, _EACH_ITS_OWN
+    layer = anatomy.run.network.names.layers.get(anatomy.layer(op) or "")
+    function = op.type.lower()
+    if layer and is_a(layer, "RNN"):
+        function = getattr(getattr(layer.cell, "activation", None), "__name__", "")
+    if function not in _RANGES or spec.loss in ("sparse", "categorical") or spec.from_logits:
+        return None
+    (low, high), y = _RANGES[function], y[np.isfinite(y).reshape(len(y), -1).all(axis=1)]
+    if not len(y) or task.kind == "signs":  # a hinge loss asks only for the side
+        return None
+    y = y.astype(float)
+    missed, off_sum = np.mean((y - y.clip(low, high)) ** 2), 0.0
+    if function == "softmax":
+        off_sum = float(np.mean((y.sum(-1) - 1) ** 2)) / y.shape[-1] ** 2
+    best = 1 - max(missed, off_sum) / (y.var(axis=0).mean() or np.inf)
+    if best > _WITHIN_REACH:
+        return None
+    if off_sum > missed:
+        sums = y.sum(-1)
+        gives = (
+            f"always adds up to 1, but the labels add up to {sums.min():.3g} to {sums.max():.3g}"
+        )
+    else:
+        span = f"at least {low:g}" if high == np.inf else f"{low:g} to {high:g}"
+        gives = f"gives {span}, but the labels run from {y.min():.3g} to {y.max():.3g}"
+    return (
+        "error" if best < _HOPELESS else "warning",
+        f"The output cannot reach its labels: a {function} {gives}.",
+        _EACH_ITS_OWN if task.kind == "bits" else "End the model with no activation.",
+    )
 
 
 def _structure(
@@ -71,6 +139,10 @@ def _pairing(spec: Output, op: tf.Operation, values: Extent) -> tuple[Severity, 
         advice = Message(
             "Compile the loss with from_logits=True. To try it here, add {--from-logits}."
         )
+        if function in _RANGES and op.type not in _PROBABILITIES:  # it would bound logits too
+            advice = Message(
+                "Replace the {} with a {}.", function, _ENDINGS.get(spec.loss or "", "sigmoid")
+            )
         if values.low < -_ROUNDING or values.high > 1 + _ROUNDING:
             span = f"{values.low:.3g} to {values.high:.3g}"
             return "error", f"{message}: its values, {span}, are clipped as probabilities.", advice

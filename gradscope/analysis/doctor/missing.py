@@ -5,17 +5,19 @@ from collections.abc import Iterator
 
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity
+from gradscope.analysis.doctor.updates import updated_by_fit
 from gradscope.base.messages import Message, as_message
 from gradscope.base.text import counted
 from gradscope.engine.trace.writes import Writes
 from gradscope.run.programs import no_gradient
 
-_ADVICE = {  # by the code of the engine's reason
+ADVICE = {  # by the code of the engine's reason
     "unused": "Connect the layer to an output that has a loss, or remove it.",
     "assigned": "`fit` gets no gradient either. If the loss calls a keras.metrics object, use the "
     "one from keras.losses. Otherwise use the value itself, not the variable's.",
     "stop-gradient": "Remove the stop_gradient. If it is meant, set trainable=False on these "
     "layers.",
+    "numpy": "Write that code with keras.ops, or give it a gradient with tf.custom_gradient.",
     "step": "Use a smooth stand-in, such as softmax for argmax, or pass the gradient straight "
     "through: x + stop_gradient(f(x) - x).",
 }
@@ -47,7 +49,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             severity if evidence.of_loss else "note",
             evidence.layers(weights),
             f"No gradient reaches {counted(len(weights), 'trainable weight')}: {why}.",
-            _ADVICE.get(reason.code, _ADVICE["step"]),
+            ADVICE.get(reason.code, ADVICE["step"]),
         )
 
 
@@ -68,7 +70,9 @@ def _assigned(evidence: Evidence) -> list[str]:
 
 
 def _frozen(evidence: Evidence, assigned: list[str]) -> Iterator[Finding]:
-    weights = [w for w in evidence.engine.names.weights.values() if w.name not in assigned]
+    names = evidence.engine.names
+    moving = [*assigned, *(updated_by_fit(evidence.engine.network.model, names) or ())]
+    weights = [w for w in names.weights.values() if w.trainable or w.name not in moving]
     frozen = [
         w for w in weights if w.variable.dtype.is_floating and not (w.trainable or w.is_state)
     ]

@@ -1,9 +1,9 @@
-"""One row followed through every operation, to see where a NaN or a zero begins.
+"""A row or a training step followed through every operation, to see where a NaN or a zero begins.
 
-It is traced only once a fault has been seen, and run on a few rows.
+It is traced only once a fault has been seen.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,27 +13,37 @@ import tensorflow as tf
 from gradscope.analysis.doctor.anatomy import Anatomy
 from gradscope.engine import graphs
 from gradscope.engine.graphs import Traced
-from gradscope.engine.program import Program
 from gradscope.engine.trace.backward import backward
+from gradscope.engine.trace.objectives import Objective
 from gradscope.models.dialect import is_float
 from gradscope.models.failures import explained
 from gradscope.models.forward import Feed, forward
 
 # These hand a gradient on as it is, so another reader of the same tensor is the better suspect.
 _HARMLESS = {"AddV2", "AddN", "Sub", "BiasAdd", "Identity", "Reshape", "ConcatV2", "Mean", "Sum"}
+Peaks = dict[int, np.ndarray]  # by a tensor's id, one for each row
 
 
 class OperationTrace:
-    def __init__(self, program: Program, like: Feed) -> None:
-        self._objective, self._weights = program.objective, program.request.weights
-        self.signature = program.objective.signature()
+    """`as_step` takes the rows as the model's next training step would, with its own draws."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        weights: Sequence[str],
+        like: Feed,
+        as_step: bool = False,
+        xla: bool = False,
+    ) -> None:
+        self._objective, self._weights, self._as_step = objective, weights, as_step
+        self.signature = objective.signature()
         with explained("the gradient cannot be computed"):
-            self._traced = Traced(self._trace, like, rows=1)
+            self._traced = Traced(self._trace, like, rows=len(like), xla=xla)
             self._objective.structure.protect(self._traced)
 
     def __call__(self, feed: Feed) -> "Case":
         with explained("the model failed on this data"), self._objective.structure.guarded():
-            peaks = np.maximum(self._traced(feed), 0).tolist()
+            peaks = np.maximum(self._traced(feed), 0)
         values = dict(zip(map(id, self._valued), peaks, strict=False))
         return Case(
             self, values, dict(zip(map(id, self._graded), peaks[len(values) :], strict=True))
@@ -42,6 +52,8 @@ class OperationTrace:
     def _trace(self, feed: Feed) -> tf.Tensor:
         objective, network = self._objective, self._objective.network
         hooks = replace(objective.structure.hooks, loop=None, tokenise=None)
+        if self._as_step:
+            hooks = replace(hooks, with_penalty=True, batch_statistics=True, own_draws=True)
         with forward(network, feed, hooks) as run:
             self.anatomy = Anatomy(run)
             self.loss = tf.add_n(list(objective.values(run).values()))
@@ -57,16 +69,20 @@ class OperationTrace:
         gradients = backward(run, self.loss, sources)
         self._graded = [t for t, g in zip(sources, gradients, strict=True) if g is not None]
         measured = self._valued + [g for g in gradients if g is not None]
-        return tf.stack([_peak(tensor) for tensor in measured])
+        rows, from_data = len(feed), graphs.downstream(graphs.tensors_in(feed))
+        self.by_row = {id(t) for t in tensors if t.op in from_data and _has_rows(t, rows)}
+        pairs = zip(measured, self._valued + self._graded, strict=True)
+        return tf.stack([_peaks(t, rows, id(of) in self.by_row) for t, of in pairs])
 
 
 class Case:
-    """The largest magnitude of each tensor, and of its gradient, for one row."""
+    """The largest magnitude of each tensor, and of its gradient, for each row."""
 
-    def __init__(
-        self, operations: OperationTrace, values: dict[int, float], gradients: dict[int, float]
-    ):
-        self._operations, self._values, self._gradients = operations, values, gradients
+    def __init__(self, operations: OperationTrace, values: Peaks, gradients: Peaks):
+        self._operations, self._rows = operations, (values, gradients)
+        self._values, self._gradients = (
+            {key: float(rows.max()) for key, rows in found.items()} for found in self._rows
+        )
         self.anatomy, self.loss = operations.anatomy, operations.loss
         self.signature = operations.signature
 
@@ -75,6 +91,19 @@ class Case:
 
     def is_bad(self, tensor: tf.Tensor) -> bool:
         return not np.isfinite(self.value(tensor) or 0)
+
+    def bad_rows(self, op: tf.Operation) -> list[int]:
+        """The positions in the batch that are spoilt where this operation begins it."""
+        by_row, (values, gradients) = self._operations.by_row, self._rows
+        onward = _spread(
+            op.outputs,
+            lambda t: [o for user in t.consumers() if id(t) not in by_row for o in user.outputs],
+            lambda t: self.is_bad(t) or _is_list(t),
+        )
+        seen = [values.get(id(t)) for t in onward if id(t) in by_row]
+        seen += [gradients.get(id(t)) for t in op.inputs if id(t) in by_row]
+        found = (np.flatnonzero(~np.isfinite(rows)).tolist() for rows in seen if rows is not None)
+        return next(filter(None, found), [])
 
     def weight_read_by(self, op: tf.Operation) -> str | None:
         if op.type not in ("ReadVariableOp", "ResourceGather"):
@@ -129,7 +158,16 @@ def _is_list(tensor: tf.Tensor) -> bool:
     return bool(tensor.dtype == tf.variant)
 
 
-def _peak(tensor: tf.Tensor) -> Any:
-    values = tensor.values if isinstance(tensor, tf.IndexedSlices) else tensor
-    values = values if values.dtype.is_floating else tf.cast(values, tf.float32)
-    return tf.cast(tf.reduce_max(tf.abs(values)), tf.float64)
+def _has_rows(tensor: tf.Tensor, rows: int) -> bool:
+    """A recurrent layer puts time first, until it turns its result round."""
+    ops = [tensor.op, *tensor.consumers()]
+    in_loop = any(op.type.startswith("TensorList") for op in ops)
+    return bool(tensor.shape.rank) and tensor.shape[0] == rows and not in_loop
+
+
+def _peaks(tensor: tf.Tensor, rows: int, by_row: bool) -> tf.Tensor:
+    if isinstance(tensor, tf.IndexedSlices):
+        tensor, by_row = tensor.values, False
+    sizes = tf.abs(tensor if tensor.dtype.is_floating else tf.cast(tensor, tf.float32))
+    peaks = tf.reduce_max(tf.reshape(sizes, (rows if by_row else 1, -1)), axis=1)
+    return tf.broadcast_to(tf.cast(peaks, tf.float64), [rows])

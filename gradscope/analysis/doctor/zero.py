@@ -9,6 +9,7 @@ from gradscope.analysis.doctor.blockage import Blockage, find_blockage
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity
 from gradscope.base.text import counted
+from gradscope.models.isolation import is_stateful
 from gradscope.run.coupling import has_masks
 from gradscope.run.reducers import NO_ROWS, RowSet
 
@@ -33,7 +34,7 @@ def _weights(evidence: Evidence) -> Iterator[Finding]:
     groups = defaultdict(list)
     for name in evidence.zero:
         votes = Counter(find_blockage(case, [name]) for case in cases)
-        groups[votes.most_common(1)[0][0]].append(name)
+        groups[_of_state(evidence, name) or votes.most_common(1)[0][0]].append(name)
     everything = len(evidence.zero) == len(evidence.weights)
     for blockage, weights in groups.items():
         severity, remark = _severity(evidence, blockage, everything)
@@ -48,8 +49,17 @@ def _weights(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
+def _of_state(evidence: Evidence, weight: str) -> Blockage | None:
+    """A recurrent kernel meets only the state, if it is given one step at a time."""
+    names = evidence.engine.names
+    owner = names.weights[weight].layer
+    if owner and is_stateful(names.layers[owner]) and weight.endswith("recurrent_kernel"):
+        return Blockage("state", owner)
+    return None
+
+
 def _severity(evidence: Evidence, blockage: Blockage, everything: bool) -> tuple[Severity, str]:
-    if not evidence.of_loss or (blockage.kind in ("cancels", "tiny") and not everything):
+    if not evidence.of_loss or (blockage.kind in ("cancels", "tiny", "state") and not everything):
         return "note", ""
     if blockage.kind == "zero weights":
         if blockage.place in evidence.weights and blockage.place not in evidence.zero:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 
+import numpy as np
+
 from gradscope.analysis.chance import LEARNT
 from gradscope.base.errors import listing
 
 SPIKE, EXPLOSION, DEATH = 3, 100, 1e-8
 STALL, STALL_STEPS = 1e-5, 3  # the loss's relative change in a step, and for how many
-_DOCTOR = "`gradscope doctor` tries other learning rates."
+_DOCTOR = "`gradscope doctor` looks for the cause."
 
 
 class Alarms:
@@ -64,6 +66,13 @@ class Alarms:
                 )
         self.losses.append(loss)
         largest |= {n: max(v, largest.get(n, 0)) for n, v in norms.items() if math.isfinite(v)}
+
+    def spoilt(self, weights: Mapping[str, np.ndarray], where: str) -> Iterator[str]:
+        """A ReLU can turn NaN into 0, and so keep the loss and the gradient finite."""
+        bad = [name for name, values in weights.items() if not np.isfinite(values).all()]
+        if bad and ("spoilt", "") not in self._reported:
+            self._reported.add(("spoilt", ""))
+            yield f"NaN or infinity has entered the weights by {where}: {listing(bad)}."
 
     def stall(self, chance: float | None) -> str | None:
         """Where the records are single steps."""

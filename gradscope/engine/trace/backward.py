@@ -1,8 +1,10 @@
 """The backward pass, with loss scaling where the model computes in float16."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import tensorflow as tf
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_math_ops
 
 from gradscope.engine import graphs
@@ -10,6 +12,7 @@ from gradscope.models.forward import Forward
 from gradscope.models.shadow import Shadows
 
 Gradients = list[tf.Tensor | tf.IndexedSlices | None]
+Rule = Callable[..., list[tf.Tensor]]
 
 # Powers of two: the largest gradient's size in the trial and once scaled, and `fit`'s first scale.
 _TRIAL, _AIM, _FIRST = -8.0, 10.0, 15.0
@@ -28,6 +31,7 @@ def backward(
     with Shadows() as shadows:
         if run.computes_in_half:
             shadows.set(gen_math_ops, _sum=_sum)
+        shadows.set(ops, get_gradient_function=partial(_rule, ops.get_gradient_function))
         scale = _scale(run, value)
         seed = None if scale is None else tf.cast(scale, value.dtype) * tf.ones_like(value)
         if tape:
@@ -46,6 +50,17 @@ def backward(
     return [None if g is None else unscaled(g) for g in found[:count]] + found[count:]
 
 
+def _rule(usual: Callable[[tf.Operation], Rule], op: tf.Operation) -> Rule:
+    """Where a tf.py_function finds no gradient, it gives one bare zero in place of an array."""
+    rule = usual(op)
+
+    def shaped(op: tf.Operation, *given: tf.Tensor) -> list[tf.Tensor]:
+        pairs = zip(rule(op, *given), op.inputs, strict=True)
+        return [tf.broadcast_to(g, tf.shape(x)) if x.dtype.is_floating else g for g, x in pairs]
+
+    return shaped if op.type == "EagerPyFunc" else rule
+
+
 def _sum(x: tf.Tensor, axes: tf.Tensor, keep: bool = False, name: str | None = None) -> tf.Tensor:
     """A GPU adds float16 in float32. A CPU does not, and a long sum then stops growing."""
     x = tf.convert_to_tensor(x)
@@ -58,13 +73,13 @@ def _scale(run: Forward, value: tf.Tensor) -> tf.Tensor | None:
     if not run.computes_in_half:
         return None
     from_data, reached = graphs.downstream(run.feed.x), graphs.upstream([value])
-    ops = [op for op in run.graph.get_operations() if op in reached]
-    halves = [t for op in ops for t in op.outputs if t.dtype == tf.float16]
+    used = [op for op in run.graph.get_operations() if op in reached]
+    halves = [t for op in used for t in op.outputs if t.dtype == tf.float16]
     # Where the gradient first becomes float16, and might underflow wholly in the trial itself.
     inside = graphs.upstream(halves)
     ends = [
         op.outputs[0]
-        for op in ops
+        for op in used
         if op.type == "Cast" and op.inputs[0].dtype == tf.float16 and op not in inside
     ]
     trial = _power(tf.gradients(value, ends), _TRIAL) if ends else 0.0

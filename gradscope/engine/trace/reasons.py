@@ -13,17 +13,20 @@ _CUTS = {
     "ArgMax": "argmax",
     "ArgMin": "argmin",
     "Cast": "a cast to integers",
+    "TopKV2": "the indices of a sort or a top_k",
+    **dict.fromkeys(["PyFunc", "PyFuncStateless"], "NumPy code (tf.numpy_function)"),
     **dict.fromkeys(["Round", "Rint", "Floor", "Ceil", "FloorDiv"], "rounding"),
     **dict.fromkeys(
         ["Greater", "GreaterEqual", "Less", "LessEqual", "Equal", "NotEqual"], "a comparison"
     ),
 }
+_CODES = {"StopGradient": "stop-gradient", "PyFunc": "numpy", "PyFuncStateless": "numpy"}
 
 
 def why_none(
     run: Forward, sources: list[tf.Tensor], value: tf.Tensor, tape: tf.GradientTape | None = None
 ) -> Message:
-    """Its code is "unused", "assigned", "stop-gradient" or, for any other cut, "step"."""
+    """Its code is "unused", "assigned", "stop-gradient", "numpy" or, for any other cut, "step"."""
     if not any(source.consumers() or any(source is o for o in run.outputs) for source in sources):
         return unused("the forward pass never reads it")
     between = graphs.downstream(sources) & graphs.upstream([value])
@@ -32,17 +35,30 @@ def why_none(
         return _cut(cause, "assigned")
     if not between:
         return unused("nothing that it feeds reaches the objective")
-    own = {source.op for source in sources}
-    blocking = {op for op in between - own if graphs.blocks_gradient(op)}
-    # The last one that the gradient would reach: Keras's argmax begins with a comparison.
-    for op in reversed(run.graph.get_operations()):
-        if op in blocking and own & graphs.upstream(op.inputs, without=blocking):
-            cause = _CUTS.get(op.type, f"the operation {op.type}")
-            code = "stop-gradient" if op.type == "StopGradient" else "step"
-            return _cut(f"{cause} {_where(run, op)}", code)
+    if op := cutting(sources, value):
+        return _cut(described_cut(run, op), _CODES.get(op.type, "step"))
     if tape and tf.gradients(value, sources)[0] is not None:
         return _cut("the train_step, whose tape does not record all the way from it to the loss")
     return _cut("an operation that TensorFlow cannot differentiate")
+
+
+def cutting(sources: list[tf.Tensor], value: tf.Tensor) -> tf.Operation | None:
+    """The last cut that the sources reach uncut: Keras's argmax begins with a comparison."""
+    own = {source.op for source in sources}
+    between = graphs.downstream(sources) & graphs.upstream([value])
+    blocking = {op for op in between - own if graphs.blocks_gradient(op)}
+    for op in reversed(value.graph.get_operations()):
+        if op in blocking and own & graphs.upstream(filter(_carries, op.inputs), without=blocking):
+            return op
+    return None
+
+
+def _carries(tensor: tf.Tensor) -> bool:
+    return not (tensor.dtype.is_integer or tensor.dtype == tf.bool)
+
+
+def described_cut(run: Forward, op: tf.Operation) -> str:
+    return f"{_CUTS.get(op.type, f'the operation {op.type}')} {_where(run, op)}"
 
 
 def unused(why: str) -> Message:

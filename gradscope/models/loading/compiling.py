@@ -182,7 +182,7 @@ def restore_optimizer(model: "keras.Model", saved: Saved) -> bool:
         values = _optimizer_values(model, saved)
         variables = _variables(model.optimizer)
         if values and len(values) != len(variables):
-            variables = _build(model)
+            variables = build_optimizer(model)
         if values and [tuple(v.shape) for v in variables] != [v.shape for v in values]:
             raise ValueError(f"it has {len(values)} arrays, for {len(variables)} variables")
         for variable, value in zip(variables, values, strict=False):
@@ -195,12 +195,13 @@ def _variables(optimizer: "keras.Optimizer") -> list[Any]:
     return list(variables() if callable(variables) else variables)
 
 
-def _build(model: "keras.Model") -> list[Any]:
+def build_optimizer(model: "keras.Model") -> list[Any]:
     optimizer = model.optimizer
     library = library_of(model)
     is_old = is_keras2(library) and isinstance(optimizer, library.optimizers.legacy.Optimizer)
     build = optimizer._create_all_weights if is_old else optimizer.build
-    build(model.trainable_variables)
+    if not getattr(optimizer, "built", False):
+        build(model.trainable_variables)
     return _variables(optimizer)
 
 
@@ -226,7 +227,7 @@ def _restore_from_checkpoint(model: "keras.Model", saved: Saved) -> bool:
     if not keys:
         return False
     has_slots = any(shape for key, shape in listed if key in keys)
-    variables = _build(model) if has_slots else []
+    variables = build_optimizer(model) if has_slots else []
     # Slots hang from the weights, so the model is read again with its optimiser.
     entry = "model" if any(key.startswith("model/") for key, _ in listed) else "root"
     with all_set(variables):

@@ -7,6 +7,7 @@ whatever a get_config forgets, so this copies the objects themselves.
 import functools
 import threading
 import types
+import weakref
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +77,8 @@ class _Copier:
             return blank
         if isinstance(value, tracking.TrackableReference):
             return tracking.TrackableReference(value.name, self.copy(value.ref))
+        if isinstance(value, weakref.WeakKeyDictionary):  # what Keras 2 found trainable at compile
+            return type(value)({self.copy(key): item for key, item in value.items()})
         if isinstance(value, threading.local):
             return type(value)()
         return self._callable(value)

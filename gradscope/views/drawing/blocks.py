@@ -1,4 +1,4 @@
-"""What a view shows, as plain values. A terminal draws only `Text`, `Table` and `Group`."""
+"""What a view shows, as plain values. A terminal draws only `Text`, `Code`, `Table` and `Group`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +21,13 @@ class Text:
     content: Inline = ""
     label: str = ""
     kind: str = ""  # here and below, a class in the report's style sheet
+
+
+@dataclass
+class Code:
+    """Lines to be copied, so they keep their breaks."""
+
+    text: str
 
 
 @dataclass
@@ -83,4 +90,4 @@ class Folded:
     blocks: Sequence["Block"]
 
 
-Block = Text | Table | Chart | Legend | Card | Group | Section | Folded
+Block = Text | Code | Table | Chart | Legend | Card | Group | Section | Folded

@@ -98,6 +98,18 @@ def lines(
     axes.grid(axis="y")
 
 
+def curves(axes: Axes, steps: np.ndarray, series: Mapping[str, np.ndarray], up: str) -> None:
+    """Learning curves, over the logarithm of the steps."""
+    placed = _placed(axes.yaxis, up, np.array(list(series.values()), float), up == "loss" and None)
+    for name, y, colour in zip(series, placed, (SOFT, ACCENT), strict=True):
+        axes.plot(steps, y, "o-", color=colour, markersize=3, label=name, clip_on=False)
+    axes.set_xscale("symlog", linthresh=steps[1], linscale=0.5)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.set(xlabel="steps", xlim=(0, steps[-1]), **({} if up == "loss" else {"ylim": (0, 1)}))
+    axes.legend(frameon=False)
+    axes.grid(axis="y")
+
+
 def alarms(axes: Axes, x: np.ndarray) -> None:
     """Marks along the top, for values that are not finite."""
     x = x[:: len(x) // 200 + 1]

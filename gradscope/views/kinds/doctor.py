@@ -1,10 +1,14 @@
 """The findings of `doctor`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
 
 from gradscope.base.errors import listing
-from gradscope.base.text import counted
-from gradscope.views.drawing.blocks import Block, Group, Section, Text
+from gradscope.base.text import counted, scored
+from gradscope.views.drawing import charts
+from gradscope.views.drawing.blocks import Block, Chart, Code, Folded, Group, Section, Text
 from gradscope.views.drawing.spans import Span
 from gradscope.views.reading import frames
 from gradscope.views.reading.examples import Samples
@@ -14,22 +18,29 @@ from gradscope.views.view import View
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 _ROWS_SHOWN, _PICTURED_FINDINGS, _PICTURED_ROWS = 10, 8, 8
+_BARS = "▁▂▃▄▅▆▇█"
 
 
 class Doctor(View):
     command, title = "doctor", "Diagnosis"
 
+    @property
+    def findings(self) -> list[Record]:
+        return list(self.result.records["findings"])
+
     def headline(self) -> Iterator[str]:
-        found = self.result.records["findings"]
-        if serious := [f"{f['code']} in {f['where']}" for f in found if f["severity"] != "note"]:
-            yield f"{counted(len(serious), 'problem')}: {listing(serious, 4)}."
+        serious = [f for f in self.findings if f["severity"] != "note" and not f.get("cause")]
+        if serious:
+            named = (f"{finding['code']} in {finding['where']}" for finding in serious)
+            yield f"{counted(len(serious), 'problem')}: {listing(named, 4)}."
         else:
             yield "No problems found."
+        if repair := next(filter(None, (f.get("repair") for f in serious)), None):
+            yield f"The repair: {repair['change']}. {_effect(repair)}"
 
     def table(self, width: int, full: bool) -> Iterator[Block]:
-        found = self.result.records["findings"]
-        yield from (_box(finding, full) for finding in found)
-        severities = [finding["severity"] for finding in found]
+        yield from _boxes(self.findings, full)
+        severities = [finding["severity"] for finding in self.findings if not finding.get("cause")]
         counts = ", ".join(counted(severities.count(s), s) for s in _STYLES if s in severities)
         if set(severities) <= {"note"}:
             yield Text(Span(f"No problems found{f' ({counts})' if counts else ''}.", "bold green"))
@@ -37,18 +48,26 @@ class Doctor(View):
             yield Text(Span(f"Found {counts}.", "bold"))
 
     def sections(self) -> Iterator[Block]:
-        samples, boxes = Samples(self.result), []
-        for place, finding in enumerate(self.result.records["findings"]):
-            rows = finding["examples"][:MOST_LISTED] if place < _PICTURED_FINDINGS else []
-            kept = [row for row in rows if row in samples.rows][:_PICTURED_ROWS]
-            cards = [card(self.result, samples, {"row": row}, small=True) for row in kept]
-            boxes.append(_box(finding, False, Group("cards", cards)))
+        boxes = self.pictured()
         yield Section("Findings", "" if boxes else "Nothing was found.", boxes)
         yield from super().sections()
 
+    def pictured(self) -> list[Group]:
+        """The findings for a report, with their rows and curves drawn."""
+        samples, pictured = Samples(self.result), self.findings[:_PICTURED_FINDINGS]
+
+        def cards(finding: Record) -> Block:
+            rows = finding["examples"][:MOST_LISTED] if finding in pictured else []
+            kept = [row for row in rows if row in samples.rows][:_PICTURED_ROWS]
+            return Group(
+                "cards", [card(self.result, samples, {"row": r}, small=True) for r in kept]
+            )
+
+        return list(_boxes(self.findings, False, cards))
+
     def frame(self) -> Iterator[frames.Frame]:
         keys = "severity code where message advice example_count examples example_names"
-        yield frames.of_records(self.result.records["findings"], keys.split())
+        yield frames.of_records(self.findings, keys.split())
 
 
 def title_of(finding: Record) -> list[str]:
@@ -56,14 +75,72 @@ def title_of(finding: Record) -> list[str]:
     return [label, " in ", Span(finding["where"], "bold")]
 
 
-def _box(finding: Record, full: bool, *more: Block) -> Group:
-    parts = [Text(finding["message"])]
+def _boxes(
+    findings: Sequence[Record], full: bool, cards: Callable[[Record], Block] | None = None
+) -> Iterator[Group]:
+    """Findings that share a repair show it once, after the last. Only a page has `cards`."""
+    causes = [finding for finding in findings if not finding.get("cause")]
+    symptoms = [finding for finding in findings if finding.get("cause")]
+    for number, finding in enumerate(causes):
+        parts, repair = _parts(finding, full), finding.get("repair")
+        if repair and all(repair != later.get("repair") for later in causes[number + 1 :]):
+            parts += _repair(repair, drawn=bool(cards))
+        parts += [cards(finding)] if cards else []
+        if own := [s for s in symptoms if s["cause"] == finding["code"] and repair]:
+            symptoms = [s for s in symptoms if s not in own]
+            parts.append(_symptoms(own, full, cards))
+        yield _box(finding, parts)
+
+
+def _symptoms(found: list[Record], full: bool, cards: Callable[[Record], Block] | None) -> Block:
+    if cards:
+        boxes = [_box(f, [*_parts(f, full)[:-1], cards(f)]) for f in found]
+        return Folded(f"{counted(len(found), 'symptom')} that the repair ends", boxes)
+    lines = (f"{f['code']} in {f['where']}" + (f": {f['message']}" if full else "") for f in found)
+    return Text("\n".join(lines), Span("It ends:", "bold"))
+
+
+def _box(finding: Record, parts: list[Block]) -> Group:
+    severity = finding["severity"] if finding["severity"] in _STYLES else "note"
+    return Group(f"box.{severity}", parts, title_of(finding))
+
+
+def _parts(finding: Record, full: bool) -> list[Block]:
+    parts: list[Block] = [Text(finding["message"])]
     if shown := finding["examples"][: None if full else _ROWS_SHOWN]:
         others = finding.get("example_count", len(finding["examples"])) - len(shown)
         if names := finding.get("example_names"):
             shown = [f"{row} ({name})" for row, name in zip(shown, names, strict=False)]
         rows = ", ".join(map(str, shown)) + (f" and {others:,} more" if others else "")
         parts.append(Text(rows, Span("Rows:", "bold")))
-    parts.append(Text(finding["advice"], Span("Try: ", "bold")))
-    severity = finding["severity"] if finding["severity"] in _STYLES else "note"
-    return Group(f"box.{severity}", [*parts, *more], title_of(finding))
+    return [*parts, Text(finding["advice"], Span("Try: ", "bold"))]
+
+
+def _repair(repair: Record, drawn: bool) -> list[Block]:
+    parts: list[Block] = [
+        Text(
+            f"{repair['change'][0].upper()}{repair['change'][1:]}.", Span("Repair:", "bold green")
+        ),
+        Code(repair["code"]),
+    ]
+    curve, measure = repair["curve"], repair["measure"]
+    series = {name: np.array(curve[name], float) for name in ("before", "after")}
+    if len(curve["steps"]) < 2:
+        return [*parts, Text(_effect(repair))]
+    if drawn:
+        draw = partial(charts.curves, steps=np.array(curve["steps"]), series=series, up=measure)
+        return [*parts, Group("grid", [Chart(draw, (4.9, 2.3), caption=_effect(repair))])]
+    finite = np.concatenate([values[np.isfinite(values)] for values in series.values()])
+    low, high = (finite.min(), finite.max()) if measure == "loss" else (0, 1)
+    for name, values in series.items():
+        levels = (values - low) / (high - low or 1) * (len(_BARS) - 1)
+        bars = "".join(_BARS[round(level)] if np.isfinite(level) else "!" for level in levels)
+        text = f"{bars}  {scored(measure, repair[name])} after {repair['steps']:,} steps"
+        parts.append(Text(text, Span(f"{name.capitalize() + ':':7}", "bold")))
+    return parts
+
+
+def _effect(repair: Record) -> str:
+    before, after = (scored(repair["measure"], repair[name]) for name in ("before", "after"))
+    when = f"After {repair['steps']:,} steps, the" if repair["steps"] else "The"
+    return f"{when} model has {before} as it is, and {after} with the repair."

@@ -6,6 +6,7 @@ from gradscope.views.drawing.blocks import (
     Block,
     Card,
     Chart,
+    Code,
     Folded,
     Group,
     Legend,
@@ -43,6 +44,8 @@ def _block(block: Block) -> Html:
             lines = _inline(first), [(tag("br"), line) for line in others]
             lead = (_inline(label), " ") if label else None
             return tag(f"div.text.{kind}", lead, lines, style="min-height:.6em")
+        case Code(lines):
+            return tag("pre.scroll", tag("code", lines))
         case Table(columns, right, kind):
             sides = [f"text-align:{'right' if name in right else 'left'}" for name in columns]
             head = _row("th", columns, sides)

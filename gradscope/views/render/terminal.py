@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 
 from gradscope.base.text import Terminal, safe, safe_lines
-from gradscope.views.drawing.blocks import Block, Group, Table, Text
+from gradscope.views.drawing.blocks import Block, Code, Group, Table, Text
 from gradscope.views.drawing.spans import Inline, Span
 
 _GAP = 2
@@ -21,6 +21,9 @@ def draw(terminal: Terminal, blocks: Iterable[Block], indent: int = 0) -> None:
             terminal.print(inline(block.title))
             draw(terminal, block.blocks, indent + 2)
             terminal.print()
+        elif isinstance(block, Code):
+            for line in block.text.split("\n"):
+                terminal.print(text.Text(" " * (indent + 2) + safe(line), "cyan"), soft_wrap=True)
         elif isinstance(block, Text | Table):
             drawn = _text(block) if isinstance(block, Text) else _table(block, terminal.width)
             terminal.print(Padding.indent(drawn, indent) if indent else drawn)

@@ -4,9 +4,23 @@ from keras import layers
 
 import gradscope
 from tests.building import classes, floats
+from tests.models.helpers import SAMPLES
 
 ROWS = 64
 SPARSE = "sparse_categorical_crossentropy"
+
+with np.load(SAMPLES / "lenet5" / "data.npz") as file:
+    DIGITS = file["x"][:256].reshape(-1, 784), file["y"][:256]
+
+
+def mlp(optimizer, start=lambda: "glorot_uniform", lib=keras, head=None):
+    """For the digits."""
+    lib.utils.set_random_seed(0)
+    hidden = [lib.layers.Dense(n, "relu", kernel_initializer=start()) for n in (64, 32, 32)]
+    last = lib.layers.Dense(10, "softmax", kernel_initializer=head or start())
+    model = lib.Sequential([lib.Input((784,)), *hidden, last])
+    model.compile(optimizer, SPARSE)
+    return model
 
 
 def data():
@@ -41,8 +55,9 @@ def constant(value):
     return keras.initializers.Constant(np.asarray(value, "float32").tolist())
 
 
-def findings(model, data, **options):
-    return gradscope.doctor(model, data, **options).records["findings"]
+def findings(model, data, budget=0, **options):
+    """Without trials, unless a test is about them."""
+    return gradscope.doctor(model, data, budget=budget, **options).records["findings"]
 
 
 def only(found, code):

@@ -39,7 +39,7 @@ def test_exit_status_json_and_table(patient, tmp_path, monkeypatch):
     assert "Rows: 3, 41" in shown and "warning: dead-units in [b]a" in shown
     assert "Found 1 error, 2 warnings." in shown
 
-    warned = runner.invoke(main, ["doctor", "--slice", "4:40", "--quiet"])
+    warned = runner.invoke(main, ["doctor", "--slice", "4:40", "--quiet", "--budget", "0"])
     assert (warned.exit_code, warned.stdout) == (0, "") and "dead-units" in warned.stderr
 
 
@@ -53,5 +53,5 @@ def test_findings_survive_an_interruption_and_another_batch_size(patient, tmp_pa
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Doctor, "step", interrupted)
-        gradscope.doctor(*patient, batch_size=10, output=path)
+        gradscope.doctor(*patient, batch_size=10, output=path, budget=0)
     assert findings(*patient, batch_size=7, output=path, resume=True) == whole

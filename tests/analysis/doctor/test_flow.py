@@ -53,7 +53,7 @@ def test_a_gradient_that_underflows_is_still_vanishing():
     )
     found = findings(model, data())
     assert found[0]["code"] == "vanishing" and found[0]["severity"] == "error"
-    assert [finding["code"] for finding in alarms(found[1:])] == ["initialization"]
+    assert not alarms(found[1:])
 
 
 def test_exploding_layers():

@@ -29,14 +29,14 @@ def test_samples_trained_and_fresh(name):
     folder = SAMPLES / name
     code = str(folder / "layers.py") if name == "autoencoder" else None
     model = open_model(folder / "model.keras", code=code, trust=False).model
-    assert not alarms(findings(model, folder / "data.npz"))
+    assert not alarms(findings(model, folder / "data.npz", budget=0.2))
     if name != "text_lstm":  # which is fresh as it is
         keras.utils.set_random_seed(0)
         for layer in model.layers:
             if hasattr(layer, "kernel"):
                 layer.kernel.assign(keras.initializers.GlorotUniform()(layer.kernel.shape))
                 layer.bias.assign(0 * layer.bias)
-        assert not alarms(findings(model, folder / "data.npz"))
+        assert not alarms(findings(model, folder / "data.npz", budget=0.2))
 
 
 def residual(x):
@@ -107,7 +107,7 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 @pytest.mark.slow
 def test_architectures(name):
-    assert not alarms(findings(*HEALTHY[name]()))
+    assert not alarms(findings(*HEALTHY[name](), budget=1))
 
 
 @pytest.mark.parametrize(
