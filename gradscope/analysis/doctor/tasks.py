@@ -13,6 +13,7 @@ from gradscope.models.losses import OutputLoss
 DISTANCES = ("huber", "huber_loss", "log_cosh", "mean_absolute_error", "mean_squared_error")
 HINGES = ("hinge", "squared_hinge", "categorical_hinge")
 _FEW_VALUES = 20  # more than this, under a loss that is not for class numbers, are amounts
+_LEAST_SPREAD = 0.05
 _LOPSIDED = 0.85  # a commonest class that leaves accuracy too little to show
 
 
@@ -51,7 +52,10 @@ class Task:
         error = error if sound else np.inf
         if commonest < _LOPSIDED:
             right *= sound
-            return Score("accuracy", right, max(0, (right - commonest) / (1 - commonest)), error)
+            skill = max(0, (right - commonest) / (1 - commonest))
+            # Outputs that hardly differ from row to row can be on the right side by a hair.
+            spread = np.nan_to_num(out.std(axis=0).max() / _LEAST_SPREAD)
+            return Score("accuracy", right, skill * min(1.0, float(spread)), error)
         explained = max(0.0, 1 - error)
         return Score("R²", explained, explained, error)
 

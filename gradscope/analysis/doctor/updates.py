@@ -1,5 +1,6 @@
-"""`not-updated`: weights that `fit` treats otherwise than their `trainable` says."""
+"""`not-updated`, `still-updated`, `untracked`: `fit` and `trainable` disagree."""
 
+import gc
 from collections.abc import Callable, Iterator
 from types import FunctionType
 
@@ -88,14 +89,14 @@ def _untracked(evidence: Evidence) -> Iterator[Finding]:
     inner, found = {id(outer): tensor for outer, tensor in run.graph.captures}, {}
     for variable in run.graph.variables:
         handle = inner.get(id(variable.handle))
-        if id(variable.handle) in own or handle is None or not variable.trainable:
+        if id(variable.handle) in own or handle is None or not _is_trainable(variable):
             continue
         readers = [op for op in handle.consumers() if op.outputs]
         if any(graphs.has_gradient_path(op.outputs[0], run.outputs) for op in readers):
             found[variable.name.removesuffix(":0")] = run.layer_of(readers[0]) or "the model"
     if found:
         yield Finding(
-            "not-updated",
+            "untracked",
             "warning",
             list(found.values()),
             f"`fit` never updates {listing(found, 4)}: the output depends on "
@@ -103,3 +104,9 @@ def _untracked(evidence: Evidence) -> Iterator[Finding]:
             "Create a variable with self.add_weight, and make a layer an attribute of a Layer "
             "rather than calling it in a Lambda. If it is meant to stay, set trainable=False.",
         )
+
+
+def _is_trainable(variable: tf.Variable) -> bool:
+    """Keras 3 freezes only its own wrapper, to which no path leads from the model."""
+    wrappers = (found for found in gc.get_objects() if issubclass(type(found), keras.Variable))
+    return variable.trainable and all(w.trainable for w in wrappers if w._value is variable)

@@ -78,12 +78,16 @@ def title_of(finding: Record) -> list[str]:
 def _boxes(
     findings: Sequence[Record], full: bool, cards: Callable[[Record], Block] | None = None
 ) -> Iterator[Group]:
-    """Findings that share a repair show it once, after the last. Only a page has `cards`."""
+    """Findings that share a repair show it once. Only a page has `cards`."""
     causes = [finding for finding in findings if not finding.get("cause")]
     symptoms = [finding for finding in findings if finding.get("cause")]
     for number, finding in enumerate(causes):
         parts, repair = _parts(finding, full), finding.get("repair")
-        if repair and all(repair != later.get("repair") for later in causes[number + 1 :]):
+        if not repair:
+            parts.append(Text(finding["advice"], Span("Try: ", "bold")))
+        elif any(repair == earlier.get("repair") for earlier in causes[:number]):
+            parts.append(Text("A part of the one above.", Span("Repair:", "bold green")))
+        else:
             parts += _repair(repair, drawn=bool(cards))
         parts += [cards(finding)] if cards else []
         if own := [s for s in symptoms if s["cause"] == finding["code"] and repair]:
@@ -94,7 +98,7 @@ def _boxes(
 
 def _symptoms(found: list[Record], full: bool, cards: Callable[[Record], Block] | None) -> Block:
     if cards:
-        boxes = [_box(f, [*_parts(f, full)[:-1], cards(f)]) for f in found]
+        boxes = [_box(f, [*_parts(f, full), cards(f)]) for f in found]
         return Folded(f"{counted(len(found), 'symptom')} that the repair ends", boxes)
     lines = (f"{f['code']} in {f['where']}" + (f": {f['message']}" if full else "") for f in found)
     return Text("\n".join(lines), Span("It ends:", "bold"))
@@ -113,7 +117,7 @@ def _parts(finding: Record, full: bool) -> list[Block]:
             shown = [f"{row} ({name})" for row, name in zip(shown, names, strict=False)]
         rows = ", ".join(map(str, shown)) + (f" and {others:,} more" if others else "")
         parts.append(Text(rows, Span("Rows:", "bold")))
-    return [*parts, Text(finding["advice"], Span("Try: ", "bold"))]
+    return parts
 
 
 def _repair(repair: Record, drawn: bool) -> list[Block]:

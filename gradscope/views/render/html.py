@@ -45,7 +45,7 @@ def _block(block: Block) -> Html:
             lead = (_inline(label), " ") if label else None
             return tag(f"div.text.{kind}", lead, lines, style="min-height:.6em")
         case Code(lines):
-            return tag("pre.scroll", tag("code", lines))
+            return tag("pre.scroll", tag("code", [(line, tag("br")) for line in lines.split("\n")]))
         case Table(columns, right, kind):
             sides = [f"text-align:{'right' if name in right else 'left'}" for name in columns]
             head = _row("th", columns, sides)

@@ -54,7 +54,7 @@ def test_stale_statistics_are_named_by_every_command_and_estimated_again():
     assert (finding["code"], finding["where"]) == ("stale-statistics", "norm")
     assert finding["repair"]["before"] == np.mean(np.argmax(model(x), 1) == y)
     assert finding["repair"]["after"] > 0.9
-    assert "statistics of norm" in gradscope.input_gradients(model, x).warnings[0]
+    assert "statistics of norm" in gradscope.input_gradients(model, x, of="class:0").warnings[0]
     model.layers[0].momentum = 0.0
     model(x, training=True)
     assert not gradscope.aggregate(model, (x, y)).warnings
@@ -90,7 +90,7 @@ def test_a_layer_in_a_lambda_is_not_tracked(trainable):
     hidden.build((None, 8))
     model = stack(lambda: [layers.Lambda(lambda x: hidden(x), name="wrapper"), head()])
     found = findings(model, (X, Y))
-    assert [(f["code"], f["where"]) for f in found] == [("not-updated", "wrapper")] * trainable
+    assert [(f["code"], f["where"]) for f in found] == [("untracked", "wrapper")] * trainable
     assert not moved(model, hidden.kernel)
 
 
@@ -110,7 +110,10 @@ def test_a_term_with_no_gradient():
     [
         (lambda out: tf.cast(tf.argsort(tf.argsort(out)), tf.float32), "a sort"),
         (lambda out: tf.numpy_function(np.tanh, [out], tf.float32), "NumPy code"),
-        (lambda out: tf.py_function(lambda v: np.tanh(v.numpy()), [out], tf.float32), "py_function"),
+        (
+            lambda out: tf.py_function(lambda v: np.tanh(v.numpy()), [out], tf.float32),
+            "py_function",
+        ),
     ],
 )
 def test_what_really_cuts_the_loss_is_named(cut, words):
@@ -150,7 +153,9 @@ def test_nan_labels_that_the_loss_skips_or_leaks():
 def test_a_model_that_is_far_worse_than_a_guess():
     y = np.arange(60) % 3
     x = np.eye(8, dtype="float32")[y]
-    model = stack(lambda: [dense("out", "softmax", 3, kernel_initializer=constant(9 * np.eye(8, 3)))])
+    model = stack(
+        lambda: [dense("out", "softmax", 3, kernel_initializer=constant(9 * np.eye(8, 3)))]
+    )
     assert not findings(model, (x, y))
     (finding,) = findings(model, (x, (y + 1) % 3))
     assert finding["code"] == "worse-than-chance" and "2 for 0, 0 for 1" in finding["message"]

@@ -242,4 +242,7 @@ def test_it_says_what_it_did_not_do(tmp_path):
     assert any("not judged: the model has no optimiser" in note for note in notes)
     assert "f.keras was not written" in notes[-1] and not list(tmp_path.iterdir())
     stuck = net(1, None, "mse", optimizers.SGD(1e-9))
-    assert "untried: learning-rate" in gradscope.doctor(stuck, (X, AMOUNT), budget=0.02).notes[-1]
+    assert (
+        "untried: optimizer, learning-rate"
+        in gradscope.doctor(stuck, (X, AMOUNT), budget=0.02).notes[-1]
+    )

@@ -1,7 +1,7 @@
 """A copy of the model with some changes. A trial trains it, and `--fix` saves it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import keras
@@ -34,6 +34,7 @@ class Change:
     lines: str
     edit: Callable[["Draft"], None]
     ground: Ground = Ground.ODD
+    compiled: Mapping[str, str] = field(default_factory=dict)  # new arguments of compile, as code
     calms: bool = False  # it is a lower rate
 
 
@@ -83,8 +84,11 @@ class Draft:
         )
 
     def _build(self, changed: bool) -> None:
+        if self.swaps or self.before or self.after:
+            # Or Keras would compile a clone from a config, and save an inner model's optimiser.
+            flag = "_is_compiled" if dialect.is_keras2(self.model) else "compiled"
+            vars(self.model).update({flag: False, "optimizer": None})
         if self.swaps:
-            vars(self.model)["compiled"] = False  # or Keras compiles the clone from a config
             self.model = self.library.models.clone_model(
                 self.model, clone_function=lambda layer: self.swaps.get(id(layer), layer)
             )
@@ -142,6 +146,13 @@ def line(layer: keras.Layer, *first: object, **settings: object) -> str:
     named = (f"{key}={value!r}" for key, value in {**settings, "name": layer.name}.items())
     given = [*map(repr, first), *named] if first else ["...", *named]
     return f"keras.layers.{type(layer).__name__}({', '.join(given)})"
+
+
+def for_output(engine: Engine, position: int, code: str) -> str:
+    """An argument of compile, in a list where there are other outputs."""
+    count = len(engine.signature.outputs)
+    items = (code if number == position else "..." for number in range(count))
+    return code if count == 1 else f"[{', '.join(items)}]"
 
 
 def _as_given(loss: OutputLoss) -> object:

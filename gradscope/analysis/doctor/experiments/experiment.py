@@ -1,5 +1,6 @@
 """Whether the model learns, and if not, what makes it."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -67,7 +68,7 @@ def experiment(
                 own_random_state(setup.options["seed"]),
                 engine.structure.undone(),
                 explained("a trial on a copy failed"),
-                np.errstate(all="ignore"),
+                warnings.catch_warnings(action="ignore"),  # NumPy's, and the model's own again
             ):
                 run = _Experiment(setup, sample(), findings, wanted, size, note)
                 outcome = run.outcome(broken, refused)
@@ -234,8 +235,8 @@ class _Experiment:
     def _sum_up(self, own: Trial, best: Trial) -> None:
         trials, budget = self.trials, self.budget
         done = (
-            f"{counted(len(trials), 'trial')} on copies took {budget.steps:,} steps each, in "
-            f"batches of {budget.size} from {counted(trials.rows, 'row')}."
+            f"These findings rest on {counted(len(trials), 'trial')} of "
+            f"{budget.steps:,} steps, in batches of {budget.size} from {trials.rows:,} rows."
         )
         if best is own and not own.learns:
             done += f" {verdicts.reached(own)} No repair that was tried did clearly better."

@@ -6,9 +6,17 @@ import keras
 import numpy as np
 
 from gradscope.analysis.doctor.anatomy import maker
-from gradscope.analysis.doctor.experiments.draft import Change, Draft, Ground, line, open_layers
+from gradscope.analysis.doctor.experiments.draft import (
+    Change,
+    Draft,
+    Ground,
+    for_output,
+    line,
+    open_layers,
+)
 from gradscope.analysis.doctor.losses import place_of
 from gradscope.analysis.doctor.tasks import HINGES, Task
+from gradscope.base.text import counted
 from gradscope.engine.engine import Engine
 from gradscope.models.dialect import is_a
 
@@ -32,7 +40,7 @@ def head_change(
     if steps is None:
         return None
     if loss:
-        steps.append(_loss(position, loss, spec.name if len(engine.signature.outputs) > 1 else ""))
+        steps.append(_loss(position, loss))
     if task.renumber:
         steps.append(_renumbered(position, task))
     if not steps:
@@ -49,9 +57,10 @@ def head_change(
         f"The labels are {wanted}, and the model ends in {_ending(engine, position)} under "
         f"{own.name}.",
         ", and ".join(words for words, _, _ in steps if words),
-        "\n".join(text for _, text, _ in steps),
+        "\n".join(text for _, text, _ in steps if text),
         edit,
         Ground.ODD if faulty else Ground.PLAIN,
+        {"loss": for_output(engine, position, repr(loss))} if loss else {},
     )
 
 
@@ -123,7 +132,8 @@ def _layers(engine: Engine, position: int, units: int, activation: str) -> list[
         return None
     last, resized = layers[chain[-1]], engine.signature.outputs[position].shape[-1] != units
     named = "no activation" if activation == "linear" else f"a {activation}"
-    words = f"end the model in {f'{units} units with ' if resized else ''}{named}"
+    size = f"{counted(units, 'unit')} and " if resized else ""
+    words = f"give the last layer {size}{named}"
     if is_a(last, "RNN") and len(chain) == 1:
         return [_appended(position, units, activation)]
     if not is_a(last, *WEIGHING):
@@ -195,12 +205,11 @@ def _outside(
     return [(words, f"keras.layers.{kind}({given})  # after the model", edit)]
 
 
-def _loss(position: int, loss: str, output: str) -> Step:
+def _loss(position: int, loss: str) -> Step:
     def edit(draft: Draft) -> None:
         draft.losses[position], draft.logits[position] = loss, False
 
-    whose = f"  # for the output {output!r}" if output else ""
-    return f"use {loss}", f"model.compile(optimizer, loss={loss!r}){whose}", edit
+    return f"use {loss}", "", edit
 
 
 def _renumbered(position: int, task: Task) -> Step:

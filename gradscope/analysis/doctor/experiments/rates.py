@@ -45,7 +45,7 @@ def _ladder(optimizer: keras.Optimizer) -> tuple[float, ...]:
 
 
 def _change(parts: dict[int, keras.Optimizer], rung: int, steps: int, whole: bool) -> Change | None:
-    rates, seen, lines, grounds = {}, [], [], []
+    rates, given, seen, lines, grounds = {}, {}, [], [], []
     for number, part in parts.items():
         own, ladder, kind = peak_rate(part, steps), _ladder(part), type(part).__name__
         rates[number] = rate = ladder[rung]
@@ -54,15 +54,13 @@ def _change(parts: dict[int, keras.Optimizer], rung: int, steps: int, whole: boo
         usual = min(ladder) / _ODD / 1.1 < own < max(ladder) * _ODD / 1.1
         grounds.append(Ground.ODD if not usual else Ground.PLAIN if own > rate else Ground.MILD)
         whose = f"{kind}'s" if whole else f"In part {number + 1} of the MultiOptimizer, {kind}'s"
-        seen.append(
-            f"{whose} learning rate of {'up to ' if is_scheduled(part) else ''}{own:.3g} is too "
-            f"{'high' if own > rate else 'low'}."
-        )
-        lines.append(
-            f"optimizer = keras.optimizers.{kind}(learning_rate={rate:g}{_kept(part)})"
-            if whole
-            else f"model.optimizer.optimizers[{number}].learning_rate = {rate:g}"
-        )
+        shown = f"{'up to ' if is_scheduled(part) else ''}{own:.3g}"
+        verdict = f"of {shown} is too {'high' if own > rate else 'low'}"
+        seen.append(f"{whose} learning rate {f'is {shown}' if usual and own < rate else verdict}.")
+        if whole:
+            given["optimizer"] = f"keras.optimizers.{kind}(learning_rate={rate:g}{_kept(part)})"
+        else:
+            lines.append(f"model.optimizer.optimizers[{number}].learning_rate = {rate:g}")
 
     def edit(draft: Draft) -> None:
         if whole:
@@ -74,7 +72,15 @@ def _change(parts: dict[int, keras.Optimizer], rung: int, steps: int, whole: boo
     words = f"use a rate of {' and '.join(f'{rate:g}' for rate in sorted(set(rates.values())))}"
     names, calms = ["the optimiser"], all(peak_rate(parts[n], steps) > rates[n] for n in parts)
     return Change(
-        "learning-rate", names, " ".join(seen), words, "\n".join(lines), edit, max(grounds), calms
+        "learning-rate",
+        names,
+        " ".join(seen),
+        words,
+        "\n".join(lines),
+        edit,
+        max(grounds),
+        given,
+        calms,
     )
 
 
@@ -111,9 +117,10 @@ def adam_changes(optimizer: keras.Optimizer) -> list[Change]:
             ["the optimiser"],
             f"The optimiser is {kind}{f', with {settings}' if settings else ''}.",
             f"use a plain Adam at a rate of {rate:g}",
-            f"optimizer = keras.optimizers.Adam(learning_rate={rate:g})",
+            "",
             edit,
             Ground.MILD,
+            {"optimizer": f"keras.optimizers.Adam(learning_rate={rate:g})"},
         )
 
     return [] if kind == "Adam" and not settings else [change(rate) for rate in _ADAPTIVE[:2]]

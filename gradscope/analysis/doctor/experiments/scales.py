@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from gradscope.analysis.doctor.experiments.draft import Change, Draft, Ground
+from gradscope.analysis.doctor.experiments.draft import Change, Draft, Ground, for_output
 from gradscope.analysis.doctor.tasks import DISTANCES, Task
 from gradscope.data import pixel_warning
 from gradscope.engine.engine import Engine
@@ -39,10 +39,10 @@ def label_change(engine: Engine, position: int, task: Task, y: np.ndarray) -> Ch
         f"The labels have {_described(mean, deviation)}, where a new model's outputs are about 1.",
         "learn standardised labels, and scale the output back",
         "back = keras.layers.Normalization(invert=True)  # the new last layer\n"
-        "back.adapt(y.reshape(len(y), *model.output_shape[1:]))\n"
-        f"model.compile(optimizer, loss, loss_weights=[{weight * (loss.weight or 1):g}])",
+        "back.adapt(y.reshape(len(y), *model.output_shape[1:]))",
         edit,
         Ground.ODD if off > _ODD else Ground.MILD,
+        {"loss_weights": for_output(engine, position, f"{weight * (loss.weight or 1):g}")},
     )
 
 

@@ -11,7 +11,7 @@ from gradscope.analysis.doctor.finding import SEVERITIES, Finding, Repair, Sever
 from gradscope.base.text import scored
 from gradscope.run.reducers import RowSet
 
-_FAR_BEHIND = 0.3  # of skill
+_SAME, _FAR_BEHIND = 0.05, 0.3  # of skill
 _ENOUGH_STEPS = 1000  # to tell that a model is not merely slow
 # Thresholds, which only suspect that the model will not learn.
 SUSPICIONS = ("unscaled-input", "saturated", "vanishing", "exploding")
@@ -43,10 +43,20 @@ def with_repair(
     """
     gaps = [b.skill - a.skill for a, b in zip((beyond or own).scores, best.scores, strict=True)]
     at = int(np.argmax(gaps)) if beyond else len(gaps) - 1
+    gains = (
+        best.scores[at].value - own.scores[at].value,
+        own.scores[at].error - best.scores[at].error,
+    )
+    if own.scores[0].measure == "accuracy" and gains[0] < _SAME < _FAR_BEHIND < gains[1]:
+        own, best, beyond = (
+            _by_probability(own),
+            _by_probability(best),
+            beyond and _by_probability(beyond),
+        )
     before, after = ([score.value for score in trial.scores] for trial in (own, best))
     repair = Repair(
         "; ".join(change.words for change in best.changes),
-        "\n".join(change.lines for change in best.changes),
+        _lines(best.changes),
         own.scores[0].measure,
         before[at],
         after[at],
@@ -63,7 +73,7 @@ def with_repair(
             made.append(replace(same[0], severity=worst, repair=repair))
             continue
         seen = f"{change.seen} {reached(own, at)}"
-        if beyond and beyond is not own:
+        if beyond and beyond.changes:
             value = scored(repair.measure, beyond.scores[at].value)
             seen = f"{change.seen} The repair above gives {value} in {repair.steps:,} steps."
         seen = f"It can learn faster. {seen}" if beyond else seen
@@ -73,6 +83,20 @@ def with_repair(
         made.append(Finding(change.code, level, change.names, seen, advice, repair=repair))
     place = sum(finding.repair is not None for finding in others)
     return [*others[:place], *made, *others[place:]], made[0]
+
+
+def _by_probability(trial: Trial) -> Trial:
+    """Where the classes are right either way, and only one model is sure of them."""
+    scores = [s._replace(measure="R²", value=max(0.0, 1 - s.error)) for s in trial.scores]
+    return replace(trial, scores=scores)
+
+
+def _lines(changes: Sequence[Change]) -> str:
+    lines = [change.lines for change in changes if change.lines]
+    if given := {name: text for change in changes for name, text in change.compiled.items()}:
+        given = {"optimizer": "optimizer", "loss": "loss"} | given
+        lines.append(f"model.compile({', '.join(map('='.join, given.items()))})")
+    return "\n".join(lines)
 
 
 def _shares_a_place(finding: Finding, change: Change) -> bool:
