@@ -67,12 +67,13 @@ class Alarms:
         self.losses.append(loss)
         largest |= {n: max(v, largest.get(n, 0)) for n, v in norms.items() if math.isfinite(v)}
 
-    def spoilt(self, weights: Mapping[str, np.ndarray], where: str) -> Iterator[str]:
+    def spoilt(self, weights: Mapping[str, np.ndarray], where: str) -> str | None:
         """A ReLU can turn NaN into 0, and so keep the loss and the gradient finite."""
         bad = [name for name, values in weights.items() if not np.isfinite(values).all()]
-        if bad and ("spoilt", "") not in self._reported:
-            self._reported.add(("spoilt", ""))
-            yield f"NaN or infinity has entered the weights by {where}: {listing(bad)}."
+        if not bad or ("spoilt", "") in self._reported:
+            return None
+        self._reported.add(("spoilt", ""))
+        return f"NaN or infinity has entered the weights by {where}: {listing(bad)}."
 
     def stall(self, chance: float | None) -> str | None:
         """Where the records are single steps."""

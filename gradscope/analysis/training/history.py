@@ -43,8 +43,9 @@ class History:
             dtype = np.result_type(np.float32, *{g.dtype for g in reading.gradients.values()})
             row = {("history", *key): np.asarray(v, dtype) for key, v in (whole | values).items()}
         self.previous = reading.weights
-        self.warnings += self.alarms.spoilt(reading.weights, where)
-        self.warnings += self.alarms.after(reading.loss, norms, reading.chance, where)
+        seen = self.alarms.after(reading.loss, norms, reading.chance, where)
+        spoilt = self.alarms.spoilt(reading.weights, where)
+        self.warnings += [" ".join([spoilt, *seen])] if spoilt else seen
         return {("history", "step"): np.asarray(step, np.int64), **row}
 
     def resume(self, rows: list[Row], entries: Arrays, chance: float | None) -> None:

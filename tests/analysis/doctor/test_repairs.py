@@ -62,7 +62,7 @@ FAULTS = [
     ),
     case("labels", "unscaled-labels", lambda: net(1, None, "mse", "sgd"), X, 1e5 * (AMOUNT + 9)),
     case("inputs", "unscaled-input", lambda: net(1, "sigmoid", BCE), X + 5e4, YES),
-    case("penalty", "regularization", lambda: net(1, "sigmoid", BCE, **PENALTY), X, YES),
+    case("penalty", "regularization", lambda: net(1, "sigmoid", BCE, "sgd", **PENALTY), X, YES),
     case("linear", "activation", lambda: net(1, None, "mse", hidden=None), X, X[:, :1] ** 2),
     case(
         "dead",
