@@ -110,11 +110,9 @@ def reached(own: Trial, at: int = -1) -> str:
         return "As it is, `fit` cannot take a step."
     if own.spoilt is not None and own.spoilt < own.steps[at]:
         return f"In a trial, step {own.spoilt + 1:,} makes the weights NaN or infinite."
-    first, last = own.scores[0], own.scores[at]
-    return (
-        f"In {own.steps[at]:,} trial steps, the model goes from "
-        f"{scored(first.measure, first.value)} to {scored(last.measure, last.value)}."
-    )
+    first, last = (scored(score.measure, score.value) for score in (own.scores[0], own.scores[at]))
+    way = f"stays at {last}" if first == last else f"goes from {first} to {last}"
+    return f"In {own.steps[at]:,} trial steps, the model {way}."
 
 
 def spoilt(trials: Trials, own: Trial) -> Finding:
