@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+from gradscope.data import Batch
 from gradscope.engine.trace.objectives import Loss
 from gradscope.run.setup import Setup
 
@@ -11,12 +12,12 @@ _BY_DISTANCE = ("huber", "log_cosh", "mean_absolute_error", "mean_squared_error"
 LEARNT = 0.8  # of the chance loss: a model below it has learnt something
 
 
-def chance_loss(setup: Setup) -> float | None:
+def chance_loss(setup: Setup, rows: Batch | None = None) -> float | None:
     """Of an even guess among the classes, or of the labels' mean. None for other losses."""
     objective, total = setup.engine.objective, 0.0
     if not (isinstance(objective, Loss) and objective.is_by_row):
         return None
-    batch = setup.data.spread(_ROWS)
+    batch = rows or setup.data.spread(_ROWS)
     outputs = setup.engine.signature.outputs
     for loss, output, y, weight in zip(
         objective.losses, outputs, batch.y, batch.sample_weight, strict=True

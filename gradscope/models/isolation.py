@@ -48,7 +48,7 @@ def isolate(
         if dialect.is_a(layer, "RNN", "Bidirectional"):
             (_plain_keras2_loop if keras2 else _plain_keras3_loop)(shadows, layer)
         if dialect.is_a(layer, "BatchNormalization") and moving_statistics:
-            shadows.wrap_call(layer, in_inference)
+            shadows.wrap_call(layer, _in_inference)
         elif dialect.is_a(layer, "BatchNormalization") and keras2:
             shadows.set(layer, add_update=_ignore)
 
@@ -123,7 +123,7 @@ def _add_loss(add_loss: Callable[..., None], listener: Listener, losses: Any, **
     add_loss([listener.term(value) for value in values if value is not None])
 
 
-def in_inference(call: Callable[..., Any], inputs: Any, *_: object, **kwargs: object) -> Any:
+def _in_inference(call: Callable[..., Any], inputs: Any, *_: object, **kwargs: object) -> Any:
     return call(inputs, **{**kwargs, "training": False})
 
 

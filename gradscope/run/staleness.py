@@ -20,7 +20,7 @@ from gradscope.models.forward import Call, Feed, Hooks, forward
 ROWS, LEAST_ROWS = 32, 16
 # In the batch's deviations. Without a loss to confirm it, only a wide gap is told.
 _SUSPECT, _BLATANT = 1.0, 4.0
-_WORSE = 2.0
+_WORSE, _LEAST_LOSS = 2.0, 0.25  # a classifier with a smaller loss is sound either way
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,11 @@ def stale_statistics(engine: Engine, data: Data) -> Stale | None:
     }
     if layers and len(data) >= LEAST_ROWS:
         with suppress(GradscopeError):  # the run itself says what is wrong with a model that fails
-            return _compared(engine, layers, engine.feed(data.spread(ROWS)))
+            rows = data.spread(ROWS)
+            # Rows of one kind have statistics of their own, which a loss would tell from a fault.
+            labels = data.truth.array.take(rows.index) if data.truth else np.zeros(1)
+            if isinstance(engine.objective, Loss) or (labels != labels[0]).any():
+                return _compared(engine, layers, engine.feed(rows))
     return None
 
 
@@ -69,7 +73,8 @@ def _compared(engine: Engine, layers: dict[str, keras.Layer], feed: Feed) -> Sta
         return Stale(far, f"{seen}.")
     moving = np.asarray(engine.as_one_batch((), feed, as_rows=True).loss).item()
     own = np.asarray(fit.as_one_batch((), feed, penalty=False).loss).item()
-    if not 0 <= _WORSE * own < moving:
+    least = _LEAST_LOSS if any(output.classes for output in engine.signature.outputs) else 0
+    if not 0 <= _WORSE * own < moving or moving < least:
         return None
     return Stale(
         far,

@@ -28,6 +28,8 @@ class Anatomy:
         if op not in self.positions:
             return "the loss"
         layer = self.layer(op)
+        if op.type == "Cast" and layer is None:  # Keras casts a layer's input before its call
+            layer = next(filter(None, map(self.layer, op.outputs[0].consumers())), None)
         if op.type in RELUS + SQUASHES:
             source = self.layer(op.inputs[0].op)
             if source and (layer is None or source.startswith(f"{layer}.")):
@@ -55,3 +57,11 @@ def maker(tensor: tf.Tensor) -> Any:
     while tensor.op.type in _COPIES:
         tensor = tensor.op.inputs[0]
     return tensor.op
+
+
+def last_op(output: tf.Tensor) -> tf.Operation:
+    """As `maker`, and inside a TimeDistributed, which stacks its steps."""
+    op = maker(output)
+    while op.type in ("Transpose", "Pack"):
+        op = maker(op.inputs[0])
+    return op

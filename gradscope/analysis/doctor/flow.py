@@ -82,4 +82,5 @@ def _finding(
     if evidence.batch_norms:
         severity = "note"
         message += " BatchNormalization rescales by each batch in training, which may undo this."
+        advice = "Nothing, if the model learns."
     return Finding(code, severity, names, message, advice)

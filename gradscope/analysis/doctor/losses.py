@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from gradscope.analysis.doctor.anatomy import Anatomy, maker
+from gradscope.analysis.doctor.anatomy import Anatomy, last_op, maker
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding, Severity
-from gradscope.analysis.doctor.tasks import Task
+from gradscope.analysis.doctor.tasks import HINGES, POSITIVE, Task
 from gradscope.base.messages import Message
 from gradscope.data import Output
 from gradscope.engine.engine import Engine
 from gradscope.models.dialect import is_a, logits_of
+from gradscope.models.losses import OutputLoss
 from gradscope.run.reducers import Extent
 
 _PROBABILITIES = ("Softmax", "Sigmoid")
@@ -30,6 +31,8 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 _WITHIN_REACH, _HOPELESS = 0.95, 0.25  # of the best R²
 _EACH_ITS_OWN = "Give each label a sigmoid unit, with binary_crossentropy."
+_PERCENTAGE = "mean_absolute_percentage_error"
+_NO_ACTIVATION = "End the model with no activation."
 _ROUNDING = 1e-3
 _SQUEEZED = "Probabilities read as logits can never be confident, so the loss stalls."
 
@@ -48,12 +51,17 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     for position, spec in enumerate(evidence.engine.signature.outputs):
         output, values = run.outputs[position], evidence.totals.get(("output", spec.name))
         if evidence.of_loss and spec.loss and values:
-            op, task = maker(output), evidence.sample.tasks[position]
+            op, task = last_op(output), evidence.sample.tasks[position]
+            loss = evidence.engine.objective.losses[position]
             # Keras finds the logits only behind the very last operation.
             spec = spec if logits_of(output) is not None else replace(spec, activation=None)
             found = (
-                _structure(anatomy, spec, op)
-                or (task and _reach(anatomy, spec, op, task, evidence.sample.rows.y[position]))
+                _structure(anatomy, spec, op, task)
+                or (
+                    task
+                    and _is_aimed_at(task, loss)
+                    and _reach(anatomy, spec, op, task, evidence.sample.rows.y[position])
+                )
                 or _pairing(spec, op, values)
             )
             if found:
@@ -65,7 +73,13 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 def place_of(engine: Engine, position: int) -> str:
     """The layer that an output ends in."""
     run = engine.structure.run
-    return run.layer_of(maker(run.outputs[position])) or engine.signature.outputs[position].name
+    return run.layer_of(last_op(run.outputs[position])) or engine.signature.outputs[position].name
+
+
+def _is_aimed_at(task: Task, loss: OutputLoss | None) -> bool:
+    """Whether the loss is least at the labels themselves. A hinge asks only for a side."""
+    name = loss.name if loss and loss.kind != "other" else None
+    return (task.measured and name not in HINGES) or name in (*POSITIVE, _PERCENTAGE)
 
 
 def _reach(
@@ -79,13 +93,14 @@ def _reach(
         )
         return "warning", message, _EACH_ITS_OWN
     layer = anatomy.run.network.names.layers.get(anatomy.layer(op) or "")
-    function = op.type.lower()
+    function, advice = op.type.lower(), _NO_ACTIVATION
     if layer and is_a(layer, "RNN"):
+        advice = "Add a Dense layer after the recurrent one."
         function = getattr(getattr(layer.cell, "activation", None), "__name__", "")
     if function not in _RANGES or spec.loss in ("sparse", "categorical") or spec.from_logits:
         return None
     (low, high), y = _RANGES[function], y[np.isfinite(y).reshape(len(y), -1).all(axis=1)]
-    if not len(y) or task.kind == "signs":  # a hinge loss asks only for the side
+    if not len(y):
         return None
     y = y.astype(float)
     missed, off_sum = np.mean((y - y.clip(low, high)) ** 2), 0.0
@@ -105,18 +120,23 @@ def _reach(
     return (
         "error" if best < _HOPELESS else "warning",
         f"The output cannot reach its labels: a {function} {gives}.",
-        _EACH_ITS_OWN if task.kind == "bits" else "End the model with no activation.",
+        _EACH_ITS_OWN if task.kind == "bits" else advice,
     )
 
 
 def _structure(
-    anatomy: Anatomy, spec: Output, op: tf.Operation
+    anatomy: Anatomy, spec: Output, op: tf.Operation, task: Task | None
 ) -> tuple[Severity, str, str] | None:
-    two_classes = "For two classes, use one sigmoid unit with binary_crossentropy."
+    advice = {
+        "numbers": "The labels are amounts: end with no activation, and use a loss such as mse.",
+        "classes": "Give each class a unit, with a softmax and a categorical loss.",
+    }.get(
+        task.kind if task else "", "For two classes, use one sigmoid unit with binary_crossentropy."
+    )
     if op.type == "Softmax" and op.outputs[0].shape[-1] == 1:
-        return "error", "A softmax over one unit always gives 1, whatever the input.", two_classes
+        return "error", "A softmax over one unit always gives 1, whatever the input.", advice
     if spec.loss in ("sparse", "categorical") and spec.shape[-1:] == (1,):
-        return "error", "Categorical cross-entropy over one unit is always zero.", two_classes
+        return "error", "Categorical cross-entropy over one unit is always zero.", advice
     if op.type in _PROBABILITIES and (first := maker(op.inputs[0])).type in _PROBABILITIES:
         one, two = first.type.lower(), op.type.lower()
         what = f"{first.type} is applied twice" if one == two else f"A {two} follows a {one}"

@@ -28,6 +28,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             f"These rows have gradient norms of up to {max(norms.values()):.3g}, against a median "
             f"of {median:.2g}, and make up {sum(norms.values()) / total:.0%} of the sum of norms."
         )
+        if not (odd or any(output.loss for output in evidence.engine.signature.outputs)):
+            continue  # with no labels, there is nothing to check
         if odd:
             role, where = "inputs" if odd[0] == "input" else odd[0], odd[1]
             message += f" Their {role} hold values over {ODD_VALUES} times the usual size."

@@ -60,7 +60,13 @@ def of_labels(
         seen, where = "The labels do not suit the loss: " + seen, [place_of(setup.engine, position)]
         # Classes that are numbered from 1 put only the last out of range.
         shifted = y.dtype.kind in "iuf" and (y.min(), y.max()) == (1, outputs[position].classes)
-        if len(bad) < _STRAY * len(rows) and not shifted and not setup.data.class_names:
+        refused = np.isin(rows, bad)
+        # One value below zero, beside labels that are in order, is a code and no class.
+        is_code = len(np.unique(y[refused])) == 1 < len(np.unique(y[~refused]))
+        if is_code and y[refused].max() < 0:
+            advice = Message("If that value marks a missing label, drop these rows.")
+        is_stray = refused.mean() < _STRAY or (is_code and y[refused].max() < 0)
+        if is_stray and not shifted and not setup.data.class_names:
             advice = advice or Message("Few rows are so: mend or drop them.")
             named = RowSet.of(sorted(bad) if len(rows) == len(setup.data) else [])
             outcome = Outcome([Finding("loss-mismatch", "error", where, seen, advice, named)])

@@ -1,6 +1,6 @@
 """What an output's labels ask of it, and how well it does that, whatever the loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from gradscope.models.losses import OutputLoss
 
 DISTANCES = ("huber", "huber_loss", "log_cosh", "mean_absolute_error", "mean_squared_error")
 HINGES = ("hinge", "squared_hinge", "categorical_hinge")
+POSITIVE = ("mean_squared_logarithmic_error", "poisson")
 _FEW_VALUES = 20  # more than this, under a loss that is not for class numbers, are amounts
 _LEAST_SPREAD = 0.05
 _LOPSIDED = 0.85  # a commonest class that leaves accuracy too little to show
@@ -32,11 +33,14 @@ class Task:
     sparse: bool = False  # classes come as numbers
     renumber: tuple[float, ...] = ()  # the labels' values in order, where they are no such numbers
     ignored: int | None = None
+    measured: bool = True  # or the loss may aim at something else, and is the only measure
 
     def numbered(self, y: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.renumber, y).astype(np.int32) if self.renumber else y
 
-    def score(self, y: np.ndarray, out: np.ndarray, weights: np.ndarray, logits: bool) -> Score:
+    def score(
+        self, y: np.ndarray, out: np.ndarray, weights: np.ndarray, logits: bool, renumbered: bool
+    ) -> Score:
         """`weights` has one for each of the output's positions."""
         out, weights = out.reshape(*weights.shape, -1), weights.reshape(len(y), -1, 1)
         out = out.reshape(*weights.shape[:2], -1).astype(float)
@@ -46,7 +50,7 @@ class Task:
         if logits:
             out = softmax(out, -1) if self.kind == "classes" else expit(out)
         if self.kind == "classes":
-            right, commonest, error = self._classes(y, out, weights)
+            right, commonest, error = self._classes(y, self._by_class(out, renumbered), weights)
         else:
             right, commonest, error = self._units(y, out, weights)
         error = error if sound else np.inf
@@ -59,10 +63,16 @@ class Task:
         explained = max(0.0, 1 - error)
         return Score("R²", explained, explained, error)
 
+    def _by_class(self, out: np.ndarray, renumbered: bool) -> np.ndarray:
+        """A model that was not given the new numbers goes by the old ones, if those are whole."""
+        out = np.concatenate([1 - out, out], -1) if out.shape[-1] == 1 else out
+        if renumbered or not self.renumber or any(value % 1 for value in self.renumber):
+            return out
+        return out @ (np.arange(out.shape[-1])[:, None] == self.renumber)
+
     def _classes(self, y: np.ndarray, out: np.ndarray, w: np.ndarray) -> tuple[float, float, float]:
         w = w[..., 0] * (self.sparse or y.any(-1))  # a step of zeros is padding
         truth = y[..., 0].astype(int) if self.sparse else y.argmax(-1)
-        out = np.concatenate([1 - out, out], -1) if out.shape[-1] == 1 else out
         shares = np.bincount(truth.ravel(), w.ravel()) / w.sum()
         at_truth = np.take_along_axis(out, truth.clip(0, out.shape[-1] - 1)[..., None], -1)[..., 0]
         squares = (out**2).sum(-1) - 2 * at_truth * (truth < out.shape[-1]) + 1
@@ -77,8 +87,10 @@ class Task:
         error = float(np.divide(_mean((out - y) ** 2, w), _mean((guess - y) ** 2, w)))
         if self.kind == "numbers":
             return 0, 1, error
-        middle = 0.5 if self.kind == "bits" else 0
-        right, guessed = (_mean((p > middle) == (y > middle), w) for p in (out, guess))
+        middle = 0.5 if self.kind == "bits" or out.min() >= 0 else 0
+        right, guessed = (
+            _mean(said == (y > 0), w) for said in (out > middle, guess > y.min() / 2 + 0.5)
+        )
         return right, guessed, error
 
 
@@ -88,11 +100,17 @@ def _mean(values: np.ndarray, weights: np.ndarray) -> float:
 
 
 def task_of(y: np.ndarray | None, spec: Output, loss: OutputLoss | None) -> Task | None:
-    """None where the loss is not known to aim at the labels themselves."""
+    """None where the labels have no known meaning, or are all alike."""
     if y is None or loss is None or y.dtype.kind not in "biuf" or not spec.shape:
         return None
+    task = _by_labels(y, spec, loss)
     if loss.kind == "other" or (loss.kind == "elementwise" and loss.name not in DISTANCES + HINGES):
-        return None
+        fits = task and task.units == spec.shape[-1] and not task.sparse
+        return replace(task, measured=False) if task and fits else None
+    return task
+
+
+def _by_labels(y: np.ndarray, spec: Output, loss: OutputLoss) -> Task | None:
     width, ignored = spec.shape[-1] or 0, spec.ignore_class
     values = np.unique(y[np.isfinite(y) & (y != ignored)]).astype(float)
     single = y.ndim == len(spec.shape) or y.shape[-1] == 1
@@ -114,7 +132,9 @@ def task_of(y: np.ndarray | None, spec: Output, loss: OutputLoss | None) -> Task
     if binary and width == 1:
         return Task("bits", 1)
     whole, few = (values == values.round()).all(), len(values) <= max(width, _FEW_VALUES)
-    is_amount = width == 1 and (loss.kind == "elementwise" or (loss.kind == "binary" and within))
+    is_amount = width == 1 and (
+        loss.kind in ("elementwise", "other") or (loss.kind == "binary" and within)
+    )
     if is_amount or not (few or (whole and loss.kind == "sparse")):
         return Task("numbers", 1)
     if whole and values[0] >= 0 and values[-1] < max(width, 2 * len(values)):

@@ -1,13 +1,14 @@
 """What is wrong with a model that has trained: `worse-than-chance` and `stale-statistics`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from gradscope.analysis.chance import chance_loss
 from gradscope.analysis.doctor.evidence import Evidence
 from gradscope.analysis.doctor.finding import Finding
-from gradscope.base.errors import listing
+from gradscope.base.errors import GradscopeError, listing
 from gradscope.engine.engine import Engine
 from gradscope.engine.request import Request
 from gradscope.models.dialect import batches_trained
@@ -42,6 +43,12 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     )
     if not (chance and FAR_WORSE * chance < loss < np.inf):
         return
+    data = evidence.setup.data
+    if len(data) < data.total:  # a guess would do well on a slice of like labels
+        with suppress(GradscopeError):
+            rows = data.any_rows(np.unique(np.linspace(0, data.total - 1, ROWS).astype(int)))
+            if loss < FAR_WORSE * (chance_loss(evidence.setup, rows) or 0):
+                return
     seen = f"The loss is {loss:,.3g}, where a constant guess has {chance:.3g}."
     if mixed_up := _mixed_up(evidence):
         yield Finding(
@@ -59,7 +66,7 @@ def _mixed_up(evidence: Evidence) -> tuple[str, str] | None:
     rows, spec = evidence.sample.rows.take(slice(ROWS)), engine.signature.outputs[0]
     if others or not task or len(spec.shape) > 1 or (task.kind != "classes" and spec.shape != (1,)):
         return None
-    if task.kind == "numbers":
+    if task.kind == "numbers" or not task.measured:
         return None
     out = np.asarray(run_whole(engine, Request(outputs=True), engine.feed(rows)).outputs[spec.name])
     y = rows.y[0].reshape(len(rows), -1)

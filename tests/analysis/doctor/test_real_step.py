@@ -54,7 +54,9 @@ def test_stale_statistics_are_named_by_every_command_and_estimated_again():
     assert (finding["code"], finding["where"]) == ("stale-statistics", "norm")
     assert finding["repair"]["before"] == np.mean(np.argmax(model(x), 1) == y)
     assert finding["repair"]["after"] > 0.9
-    assert "statistics of norm" in gradscope.input_gradients(model, x, of="class:0").warnings[0]
+    assert (
+        "statistics of norm" in gradscope.input_gradients(model, (x, y), of="class:0").warnings[0]
+    )
     model.layers[0].momentum = 0.0
     model(x, training=True)
     assert not gradscope.aggregate(model, (x, y)).warnings
@@ -159,6 +161,14 @@ def test_a_model_that_is_far_worse_than_a_guess():
     assert not findings(model, (x, y))
     (finding,) = findings(model, (x, (y + 1) % 3))
     assert finding["code"] == "worse-than-chance" and "2 for 0, 0 for 1" in finding["message"]
+
+
+def test_a_slice_of_like_labels_makes_no_guess_look_good():
+    y = np.linspace(-9, 9, 64, dtype="float32")[:, None]
+    model = stack(lambda: [dense("out", None, 1, kernel_initializer="ones")], "mse", (1,))
+    model.layers[0].bias.assign([1.0])
+    assert not findings(model, (y, y), slice="10:14")
+    assert findings(model, (-y, y))[0]["code"] == "worse-than-chance"
 
 
 def test_a_stateful_layer_that_takes_one_step_is_not_dead():

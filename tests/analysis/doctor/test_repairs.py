@@ -42,6 +42,11 @@ def skill(model, x, y):
     return 1 - np.mean((out - y) ** 2) / y.var()
 
 
+@keras.saving.register_keras_serializable()
+def root_error(y, out):
+    return keras.ops.sqrt(keras.ops.mean((y - out) ** 2, -1) + 1e-6)
+
+
 def case(name, code, build, x, y, *marks):
     return pytest.param(code, build, x, y, id=name, marks=marks)
 
@@ -51,6 +56,8 @@ FAULTS = [
     case("sigmoid for amounts", "loss-mismatch", lambda: net(1, "sigmoid", "mse"), X, AMOUNT),
     case("one unit, three classes", "loss-mismatch", lambda: net(1, "sigmoid", BCE), X, CLASS),
     case("softmax for bits", "loss-mismatch", lambda: net(3, "softmax", CCE), X, BITS, slow),
+    case("numbers for one-hot", "loss-mismatch", lambda: net(3, "softmax", CCE), X, CLASS),
+    case("own loss", "loss-mismatch", lambda: net(1, "softmax", root_error), X, AMOUNT, slow),
     case("classes from 1", "loss-mismatch", lambda: net(3, "softmax", SPARSE), X, CLASS + 1, slow),
     case(
         "a Softmax layer on one unit",
@@ -84,7 +91,9 @@ def test_the_cause_comes_first_and_the_fixed_model_learns(code, build, x, y, tmp
     first = findings(build(), (x, y), budget=0.4, fix=tmp_path / "fixed.keras")[0]
     repair = first["repair"]
     assert (first["code"], first["cause"]) == (code, None) and first["severity"] != "note"
-    assert repair["after"] > max(0.85, repair["before"]) and ast.parse(repair["code"]).body
+    before, after = repair["before"], repair["after"]
+    assert after < before / 5 if repair["measure"] == "loss" else after > max(0.85, before)
+    assert ast.parse(repair["code"]).body
     assert skill(keras.saving.load_model(tmp_path / "fixed.keras"), x, y) > 0.85
 
 
@@ -138,6 +147,44 @@ def test_labels_that_need_new_numbers_give_a_repair_and_no_file(tmp_path):
     repair = result.records["findings"][0]["repair"]
     assert "np.unique" in repair["code"] and repair["after"] > 0.9 and not path.exists()
     assert any("changes y" in note for note in result.notes)
+
+
+def test_a_code_for_a_missing_label_is_no_class():
+    y = np.where(np.arange(200)[:, None] % 10 == 0, -1, YES)
+    (finding,) = findings(net(1, "sigmoid", BCE), (X, y), budget=1)
+    assert finding["examples"] == list(range(0, 200, 10)) and "missing" in finding["advice"]
+
+
+def test_two_outputs_get_one_compile_line_and_keep_their_names(tmp_path):
+    keras.utils.set_random_seed(0)
+    start = keras.Input((4,))
+    hidden = layers.Dense(16, "tanh")(start)
+    ends = [layers.Dense(3, "softmax", name=name)(hidden) for name in "pq"]
+    model, y = keras.Model(start, ends), {"p": BITS, "q": 1 - BITS}
+    model.compile(optimizers.Adam(0.01), [CCE, CCE], loss_weights=[1, 0.5])
+    code = findings(model, (X, y), budget=0.2, fix=tmp_path / "f.keras")[0]["repair"]["code"]
+    assert code.endswith(f"loss={[BCE, BCE]}, loss_weights=[1, 0.5])")
+    assert keras.saving.load_model(tmp_path / "f.keras").evaluate(X, y, verbose=0)[0] < 2
+
+
+def test_a_time_distributed_head_is_repaired_and_its_old_metrics_go(tmp_path):
+    x = X.reshape(50, 4, 4)
+    model = keras.Sequential([keras.Input((4, 4)), layers.TimeDistributed(layers.Dense(1, "tanh"))])
+    model.compile(optimizers.Adam(0.03), "mse", metrics=["accuracy"])
+    first = findings(model, (x, 5 * x[..., :1]), budget=0.2, fix=tmp_path / "f.keras")[0]
+    assert "a tanh gives -1 to 1" in first["message"] and first["repair"]["after"] > 0.95
+    fixed = keras.saving.load_model(tmp_path / "f.keras")
+    assert list(fixed.evaluate(x, x[..., :1], verbose=0, return_dict=True)) == ["loss"]
+
+
+def test_noise_is_off_where_a_normalised_model_is_scored():
+    stack = [layers.GaussianNoise(1.0), layers.Dense(8), layers.BatchNormalization(momentum=0.8)]
+    model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(1, "sigmoid")])
+    model.compile(optimizers.Adam(0.02), BCE)
+    model.fit(X[:128], YES[:128], epochs=15, verbose=0)
+    right = np.mean((model(X[:128]) > 0.5) == YES[:128])
+    note = gradscope.doctor(model, (X[:128], YES[:128])).notes[-1]
+    assert note.startswith("A copy learns") and f"an accuracy of {right:.0%}" in note
 
 
 def test_a_stray_label_is_a_fault_of_its_row():
@@ -233,6 +280,7 @@ def test_no_false_alarm(name):
     result = gradscope.doctor(model, data, budget=0.3)
     assert not alarms(result.records["findings"])
     assert not [note for note in result.notes if "No copy" in note]
+    assert name != "noise" or not any(f["repair"] for f in result.records["findings"])
 
 
 def test_it_says_what_it_did_not_do(tmp_path):

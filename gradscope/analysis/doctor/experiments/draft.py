@@ -1,7 +1,7 @@
 """A copy of the model with some changes. A trial trains it, and `--fix` saves it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 
 import keras
@@ -34,7 +34,6 @@ class Change:
     lines: str
     edit: Callable[["Draft"], None]
     ground: Ground = Ground.ODD
-    compiled: Mapping[str, str] = field(default_factory=dict)  # new arguments of compile, as code
     calms: bool = False  # it is a lower rate
 
 
@@ -55,6 +54,8 @@ class Draft:
         self.optimizer: keras.Optimizer = getattr(self.model, "optimizer", None)
         self._scales = self.optimizer is not unscaled(self.optimizer)
         self.optimizer = unscaled(self.optimizer) or self.library.optimizers.Adam()
+        self.optimizer_code = "optimizer"
+        self._as_it_was = self._compile_call()
         if changes := list(changes):  # as after a new compile
             self.optimizer = type(self.optimizer).from_config(self.optimizer.get_config())
         for change in changes:
@@ -82,6 +83,23 @@ class Draft:
             loss_weights=[weights] if np.isscalar(weights) else weights,
             metrics=list(metrics) or None,
         )
+
+    def compile_line(self) -> str:
+        """Empty if no change needs one."""
+        return "" if (call := self._compile_call()) == self._as_it_was else call
+
+    def _compile_call(self) -> str:
+        """`loss` and `optimizer` stand for what the user has now."""
+        several = len(self.losses) > 1
+        losses = [
+            repr(loss) if isinstance(loss, str | None) else f"loss[{n}]" if several else "loss"
+            for n, loss in enumerate(self.losses)
+        ]
+        given = {"optimizer": [self.optimizer_code], "loss": losses}
+        if any(weight != 1 for weight in self.loss_weights):
+            given["loss_weights"] = [f"{float(weight):g}" for weight in self.loss_weights]
+        listed = (f"{k}=[{', '.join(v)}]" if v[1:] else f"{k}={v[0]}" for k, v in given.items())
+        return f"model.compile({', '.join(listed)})"
 
     def _build(self, changed: bool) -> None:
         if self.swaps or self.before or self.after:
@@ -145,14 +163,8 @@ def line(layer: keras.Layer, *first: object, **settings: object) -> str:
     """The call that makes such a layer, with only what changes spelt out."""
     named = (f"{key}={value!r}" for key, value in {**settings, "name": layer.name}.items())
     given = [*map(repr, first), *named] if first else ["...", *named]
-    return f"keras.layers.{type(layer).__name__}({', '.join(given)})"
-
-
-def for_output(engine: Engine, position: int, code: str) -> str:
-    """An argument of compile, in a list where there are other outputs."""
-    count = len(engine.signature.outputs)
-    items = (code if number == position else "..." for number in range(count))
-    return code if count == 1 else f"[{', '.join(items)}]"
+    remark = "  # other arguments stay" if first else ""
+    return f"keras.layers.{type(layer).__name__}({', '.join(given)}){remark}"
 
 
 def _as_given(loss: OutputLoss) -> object:

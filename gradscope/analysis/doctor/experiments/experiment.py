@@ -140,8 +140,12 @@ class _Experiment:
             any(f.code == "loss-mismatch" and f.severity == "error" for f in self.faults)
             and not base
         ):
-            self.note("No repair was tried, since the output is made by the model's own code.")
+            self.note("No repair was tried, since none is known for this output.")
             return found
+        improves = own.scores[-1].error < min(1, own.scores[0].error)
+        if self.budget.steps < verdicts.ENOUGH_STEPS and improves and not (base or self.wanted.fix):
+            # Trials this short could show only that something else is faster.
+            options = [choice for choice in options if choice[0].ground is not Ground.MILD]
         restart = [layers.restart(broken)] if again and own.scores[0].skill < SOMETHING else []
         return self._repairs(found, own, base, [] if own.learns else restart, options)
 
@@ -236,10 +240,13 @@ class _Experiment:
         trials, budget = self.trials, self.budget
         done = (
             f"These findings rest on {counted(len(trials), 'trial')} of "
-            f"{budget.steps:,} steps, in batches of {budget.size} from {trials.rows:,} rows."
+            f"{budget.steps:,} steps, in batches of {budget.size} from {trials.rows:,} rows, "
+            "and are scored on such rows."
         )
         if best is own and not own.learns:
             done += f" {verdicts.reached(own)} No repair that was tried did clearly better."
+            is_short = budget.steps < verdicts.ENOUGH_STEPS
+            done += " So few steps cannot show that it fails to learn." if is_short else ""
         self.note(done)
         tried = {change.code for change in best.changes}
         if skipped := dict.fromkeys(c.code for c in trials.skipped if c.code not in tried):

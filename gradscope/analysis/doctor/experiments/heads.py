@@ -5,17 +5,16 @@ from collections.abc import Callable
 import keras
 import numpy as np
 
-from gradscope.analysis.doctor.anatomy import maker
+from gradscope.analysis.doctor.anatomy import last_op
 from gradscope.analysis.doctor.experiments.draft import (
     Change,
     Draft,
     Ground,
-    for_output,
     line,
     open_layers,
 )
 from gradscope.analysis.doctor.losses import place_of
-from gradscope.analysis.doctor.tasks import HINGES, Task
+from gradscope.analysis.doctor.tasks import HINGES, POSITIVE, Task
 from gradscope.base.text import counted
 from gradscope.engine.engine import Engine
 from gradscope.models.dialect import is_a
@@ -31,6 +30,8 @@ def head_change(
     """None if they are as they should be, or if the model's own code would have to change."""
     spec, own = engine.signature.outputs[position], engine.objective.losses[position]
     assert own
+    if not (faulty or task.measured or (task.kind == "numbers" and spec.activation)):
+        return None
     activation, loss = _suited(task, spec.loss, own.name, y)
     if loss is None and spec.from_logits:
         activation = "linear"
@@ -45,6 +46,10 @@ def head_change(
         steps.append(_renumbered(position, task))
     if not steps:
         return None
+    if task.sparse and (y.min(), y.max()) == (1, spec.classes):
+        steps.append(
+            ("", "# Or keep the model, and number the classes from 0: y - 1", lambda _: None)
+        )
 
     def edit(draft: Draft) -> None:
         for _, _, step in steps:
@@ -60,12 +65,16 @@ def head_change(
         "\n".join(text for _, text, _ in steps if text),
         edit,
         Ground.ODD if faulty else Ground.PLAIN,
-        {"loss": for_output(engine, position, repr(loss))} if loss else {},
     )
 
 
 def _suited(task: Task, kind: str | None, name: str, y: np.ndarray) -> tuple[str, str | None]:
     """The activation, and the loss unless the model's own will do."""
+    if not task.measured:
+        amounts = "softplus" if name in POSITIVE else "linear"
+        return {"bits": "sigmoid", "classes": "softmax", "signs": "tanh"}.get(
+            task.kind, amounts
+        ), None
     if task.kind == "signs":
         return "tanh", None if kind == "elementwise" else "mean_squared_error"
     if name in HINGES and task.kind != "numbers":
@@ -83,7 +92,7 @@ def _chain(engine: Engine, position: int) -> list[str]:
     """From the output back through layers that only activate, to the first that does more."""
     run, found = engine.structure.run, []
     tensor = run.outputs[position]
-    while (name := run.layer_of(maker(tensor))) and name not in found:
+    while (name := run.layer_of(last_op(tensor))) and name not in found:
         found.append(name)
         if not is_a(engine.names.layers[name], *ACTIVATIONS):
             break
@@ -179,7 +188,7 @@ def _outside(
 ) -> list[Step] | None:
     """Add the activation that is missing, or stretch a bounded one over the labels."""
     spec = engine.signature.outputs[position]
-    function = maker(engine.structure.run.outputs[position]).type.lower()
+    function = last_op(engine.structure.run.outputs[position]).type.lower()
     low, high = {"sigmoid": (0, 1), "tanh": (-1, 1)}.get(function, (0, 0))
     is_linear = function in ("biasadd", "addv2", "matmul")
     if spec.shape[-1] != task.units:

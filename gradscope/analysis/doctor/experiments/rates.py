@@ -45,7 +45,7 @@ def _ladder(optimizer: keras.Optimizer) -> tuple[float, ...]:
 
 
 def _change(parts: dict[int, keras.Optimizer], rung: int, steps: int, whole: bool) -> Change | None:
-    rates, given, seen, lines, grounds = {}, {}, [], [], []
+    rates, code, seen, lines, grounds = {}, "optimizer", [], [], []
     for number, part in parts.items():
         own, ladder, kind = peak_rate(part, steps), _ladder(part), type(part).__name__
         rates[number] = rate = ladder[rung]
@@ -58,11 +58,12 @@ def _change(parts: dict[int, keras.Optimizer], rung: int, steps: int, whole: boo
         verdict = f"of {shown} is too {'high' if own > rate else 'low'}"
         seen.append(f"{whose} learning rate {f'is {shown}' if usual and own < rate else verdict}.")
         if whole:
-            given["optimizer"] = f"keras.optimizers.{kind}(learning_rate={rate:g}{_kept(part)})"
+            code = f"keras.optimizers.{kind}(learning_rate={rate:g}{_kept(part)})"
         else:
             lines.append(f"model.optimizer.optimizers[{number}].learning_rate = {rate:g}")
 
     def edit(draft: Draft) -> None:
+        draft.optimizer_code = code
         if whole:
             config = draft.optimizer.get_config() | {"learning_rate": rates[0]}
             draft.optimizer = type(draft.optimizer).from_config(config)
@@ -79,7 +80,6 @@ def _change(parts: dict[int, keras.Optimizer], rung: int, steps: int, whole: boo
         "\n".join(lines),
         edit,
         max(grounds),
-        given,
         calms,
     )
 
@@ -111,6 +111,7 @@ def adam_changes(optimizer: keras.Optimizer) -> list[Change]:
     def change(rate: float) -> Change:
         def edit(draft: Draft) -> None:
             draft.optimizer = draft.library.optimizers.Adam(rate)
+            draft.optimizer_code = f"keras.optimizers.Adam(learning_rate={rate:g})"
 
         return Change(
             "optimizer",
@@ -120,7 +121,6 @@ def adam_changes(optimizer: keras.Optimizer) -> list[Change]:
             "",
             edit,
             Ground.MILD,
-            {"optimizer": f"keras.optimizers.Adam(learning_rate={rate:g})"},
         )
 
     return [] if kind == "Adam" and not settings else [change(rate) for rate in _ADAPTIVE[:2]]

@@ -45,7 +45,12 @@ def save(setup: Setup, changes: Sequence[Change], fix: Path) -> str:
             return (
                 f"{fix.name} was not written: the repair changes y, and a model cannot hold that."
             )
-        draft.compile(metrics := _metrics(setup))
+        metrics = _metrics(setup)
+        if any(change.code == "loss-mismatch" for change in changes):
+            # Keras fits only this name to an output, and only where there are classes.
+            classifies = str(draft.losses[0]).endswith("crossentropy")
+            metrics = [name for name in metrics if classifies and name in ("accuracy", "acc")]
+        draft.compile(metrics)
         # Keras writes in place, and goes by the ending.
         with writing(fix), tempfile.TemporaryDirectory(dir=fix.resolve().parent) as folder:
             draft.model.save(str(whole := Path(folder, "model.keras")))
@@ -57,7 +62,7 @@ def save(setup: Setup, changes: Sequence[Change], fix: Path) -> str:
 
 
 def _metrics(setup: Setup) -> list[str]:
-    """Those that go by name, which Keras fits to a new output by itself."""
+    """Those that were given by name."""
     given = setup.given[0]
     if isinstance(given, str | os.PathLike):
         found = read_saved(given).training.get("metrics")

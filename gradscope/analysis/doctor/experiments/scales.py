@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from gradscope.analysis.doctor.experiments.draft import Change, Draft, Ground, for_output
+from gradscope.analysis.doctor.experiments.draft import Change, Draft, Ground
 from gradscope.analysis.doctor.tasks import DISTANCES, Task
 from gradscope.data import pixel_warning
 from gradscope.engine.engine import Engine
@@ -17,7 +17,8 @@ def label_change(engine: Engine, position: int, task: Task, y: np.ndarray) -> Ch
     """The model learns standardised labels, and a last layer turns them back."""
     spec, loss = engine.signature.outputs[position], engine.objective.losses[position]
     if (
-        task.kind != "numbers"
+        not task.measured
+        or task.kind != "numbers"
         or not loss
         or (loss.kind == "elementwise") != (loss.name in DISTANCES)
     ):
@@ -38,11 +39,9 @@ def label_change(engine: Engine, position: int, task: Task, y: np.ndarray) -> Ch
         [spec.name],
         f"The labels have {_described(mean, deviation)}, where a new model's outputs are about 1.",
         "learn standardised labels, and scale the output back",
-        "back = keras.layers.Normalization(invert=True)  # the new last layer\n"
-        "back.adapt(y.reshape(len(y), *model.output_shape[1:]))",
+        _lines("back", "y", f"after the output {spec.name!r}", mean, deviation, "invert=True"),
         edit,
         Ground.ODD if off > _ODD else Ground.MILD,
-        {"loss_weights": for_output(engine, position, f"{weight * (loss.weight or 1):g}")},
     )
 
 
@@ -74,8 +73,7 @@ def input_change(
         [spec.name],
         f"The input has {_described(mean, deviation)}. Initialisers and rates assume about 1.",
         "standardise the input",
-        f"front = keras.layers.Normalization({'axis=None' if pooled else ''})"
-        "  # the new first layer\nfront.adapt(x)",
+        _lines("front", "x", f"after the input {spec.name!r}", mean, deviation),
         edit,
         Ground.ODD if off > _ODD else Ground.MILD,
     )
@@ -106,6 +104,16 @@ def _described(mean: np.ndarray, deviation: np.ndarray) -> str:
     if len(mean) == 1:
         return f"a mean of {mean[0]:.3g} and a deviation of {deviation[0]:.3g}"
     return f"means of up to {np.abs(mean).max():.3g} and deviations of up to {deviation.max():.3g}"
+
+
+def _lines(
+    name: str, array: str, where: str, mean: np.ndarray, deviation: np.ndarray, *more: str
+) -> str:
+    if len(mean) == 1:
+        given = ["axis=None", f"mean={mean[0]:.6g}", f"variance={deviation[0] ** 2:.4g}", *more]
+        return f"keras.layers.Normalization({', '.join(given)})  # {where}"
+    layer = f"{name} = keras.layers.Normalization({', '.join(more)})  # {where}"
+    return f"{layer}\n{name}.adapt({array})  # with that one's array"
 
 
 def _normalization(

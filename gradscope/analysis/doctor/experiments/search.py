@@ -33,8 +33,14 @@ class Search:
 
         return self._improved(start, merit, _SOONER, True)
 
-    def _improved(self, start: Trial, merit: Merit, least: float, is_calm: bool) -> Trial:
+    def _improved(self, start: Trial, claimed: Merit, least: float, is_calm: bool) -> Trial:
         """`least` is the gain that counts. A model that `is_calm` needs no lower rate."""
+
+        def merit(trial: Trial) -> float:
+            added = (change for change in trial.changes if change not in start.changes)
+            is_mild = any(change.ground is Ground.MILD for change in added)
+            return claimed(trial.borne_out() if is_mild and self._trials.held else trial)
+
         is_tuned = any(change.code in TUNING for change in start.changes)
         choices: list[Choice] = [
             kept

@@ -1,5 +1,7 @@
 """One draft in training: its own `train_step`, many times over in one graph."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -16,8 +18,7 @@ from gradscope.engine.engine import Engine
 from gradscope.engine.graphs import map_tensors
 from gradscope.models import dialect
 from gradscope.models.forward import Feed, takes_training
-from gradscope.models.isolation import in_inference
-from gradscope.models.shadow import Shadows
+from gradscope.models.shadow import Shadows, autograph_on
 
 Predicted = list[tuple[np.ndarray, np.ndarray]]  # each output, and which of its positions count
 
@@ -34,7 +35,11 @@ class Training:
         self._step = tf.function(draft.model.train_step, autograph=self._keras2)
         self._weights = list(map(dialect.tf_variable, draft.model.trainable_weights))
         self._loops, self._calls = cache(self._traced_loop), cache(self._traced_call)
-        self._saved = [(v, v.read_value()) for v in self._loops(not xla_from).variables]
+        self._saved: list[tuple[tf.Variable, tf.Tensor]] = []
+
+    def begin(self) -> None:
+        """Trace the step, and note where each variable of it starts."""
+        self._saved = [(v, v.read_value()) for v in self._loops(not self._xla_from).variables]
 
     def rewind(self) -> None:
         """This restores the user's own too, where the copy shares a variable with a function."""
@@ -61,10 +66,10 @@ class Training:
             for out, real in (zip(*output, strict=True) for output in zip(*batches, strict=True))
         ]
 
-    def loss(self, positions: np.ndarray) -> float:
+    def loss(self, positions: np.ndarray, as_in_fit: bool = True) -> float:
         """Without the penalty, and with the same dropout each time."""
         feeds = (self._rows(chosen) for chosen in self._batches(positions))
-        losses = [self._own.as_one_batch((), feed, penalty=False).loss for feed in feeds]
+        losses = [self._own.as_one_batch((), feed, False, not as_in_fit).loss for feed in feeds]
         return float(np.asarray(losses, float).mean())
 
     def autopsy(self, step: int) -> Start | None:
@@ -110,14 +115,20 @@ class Training:
 
         def call(positions: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
             x = unpack(as_given_to_fit(self._engine, self._rows(positions)))[0]
-            outputs = model(x, training=as_in_fit and normalises and takes_training(model))
+            with autograph_on() if self._keras2 else nullcontext():
+                outputs = model(x, training=as_in_fit and normalises and takes_training(model))
             return [(out, _real(out)) for out in dialect.tree_of(model).flatten(outputs)]
 
         with Shadows() as shadows:
-            for layer in (layer for layer in layers if dialect.is_a(layer, "Dropout")):
-                shadows.wrap_call(layer, in_inference)
+            for layer in layers if normalises else ():
+                if not any(dialect.is_a(x, "BatchNormalization") for x in layer._flatten_layers()):
+                    shadows.wrap_call(layer, _without_noise)
             positions = tf.TensorSpec(self._order.shape[1:], tf.int64)
-            return tf.function(call, autograph=self._keras2).get_concrete_function(positions)
+            return tf.function(call, autograph=False).get_concrete_function(positions)
+
+
+def _without_noise(call: Callable[..., object], *args: object, **kwargs: object) -> object:
+    return call(*args, **(kwargs | {"training": False} if "training" in kwargs else kwargs))
 
 
 def _real(output: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,7 @@
 """Trials: the same batches for every draft, with a learning curve for each."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from gradscope.run.setup import Setup
 
 JUDGED, HOLD_FROM = 256, 160  # rows
 HORIZON = 20_000  # steps, within which a slow model counts as learning
-_LEARNS, _LOSS_FALLS, _SLIPS = 0.6, 0.2, 0.1  # of skill
+_LEARNS, _LOSS_FALLS, _SLIPS, _LUCK = 0.6, 0.2, 0.1, 0.1  # of skill
 _PLAIN_STEPS = 600
 _LEAST_STEPS = 64  # before a model is passed, as a rate that is too high may take some to show
 
@@ -32,6 +32,7 @@ class Trial:
     unseen: float = 0  # the best skill on rows that it did not train on
     spoilt: int | None = None  # the step that made a weight NaN
     failure: str | None = None  # why it could not be trained
+    compiled: str = ""  # its call of compile, as code, if that differs
     passed: bool = False  # so it was stopped early
 
     @property
@@ -42,6 +43,11 @@ class Trial:
     def speed(self) -> float:
         """The area under its curve, over the logarithm of the steps."""
         return float(np.mean([score.skill for score in self.scores[1:-3]] or 0))
+
+    def borne_out(self) -> "Trial":
+        """With no credit for what it has only learnt by heart."""
+        most = self.unseen + _LUCK
+        return replace(self, scores=[s._replace(skill=min(s.skill, most)) for s in self.scores])
 
     @property
     def learns(self) -> bool:
@@ -84,7 +90,8 @@ class Trials:
         early = np.geomspace(max(2, steps / 400), steps / 2, 8 if steps > 100 else 3)
         self._marks = sorted({0, *map(round, [*early, 0.7 * steps, 0.85 * steps]), steps})
         losses = zip(setup.engine.objective.losses, sample.tasks, strict=True)
-        self.by_loss = not any(sample.tasks) or any(loss and not task for loss, task in losses)
+        measured = [bool(task and task.measured) for loss, task in losses if loss]
+        self.by_loss = not (measured and all(measured))
         self._usual_loss: float | None = None  # of new weights
         self._done: dict[frozenset[Change], Trial] = {}
         self.skipped: list[Change] = []  # for lack of budget
@@ -145,6 +152,8 @@ class Trials:
         progress.begin(f"Training copies, {what}", self.budget.steps)
         with one_batch("a trial step", self.budget.size, False), explained("a trial step failed"):
             training = self._training(trial.changes, xla_from)
+            training.begin()
+            trial.compiled = training.draft.compile_line()
             try:
                 for done, mark in zip([0, *self._marks], self._marks, strict=False):
                     if trial.spoilt is None and mark:
@@ -164,7 +173,8 @@ class Trials:
             worst = np.inf if self.by_loss else 0.0
             trial.scores.append(Score(trial.scores[0].measure, worst, 0, np.inf))
             return
-        trial.scores.append(self._score(training, self._seen))
+        # A trained model starts from the figure that its user knows.
+        trial.scores.append(self._score(training, self._seen, bool(mark) or not self._trained))
         if self.held:
             trial.unseen = max(trial.unseen, self._score(training, self._unseen).skill)
 
@@ -181,21 +191,21 @@ class Trials:
 
     def _score(self, training: Training, positions: np.ndarray, as_in_fit: bool = True) -> Score:
         if self.by_loss:
-            return self._loss_score(training, positions)
+            return self._loss_score(training, positions, as_in_fit)
         rows, scores = self._sample.rows.take(positions), []
-        predicted = training.predicted(positions, as_in_fit)
+        draft, predicted = training.draft, training.predicted(positions, as_in_fit)
         for n, task in ((n, task) for n, task in enumerate(self._sample.tasks) if task):
             out, real = predicted[n]
             if (weights := rows.sample_weight[n]) is not None:
                 real = real * weights.reshape(*weights.shape, *[1] * (real.ndim - weights.ndim))
-            scores.append(task.score(rows.y[n], out, real, training.draft.logits[n]))
+            scores.append(task.score(rows.y[n], out, real, draft.logits[n], n in draft.relabel))
         if len(scores) == 1:
             return scores[0]
         skill, error = (float(np.mean(values)) for values in list(zip(*scores, strict=True))[2:])
         return Score("mean skill", skill, skill, error)
 
-    def _loss_score(self, training: Training, positions: np.ndarray) -> Score:
-        loss = float(np.nan_to_num(training.loss(positions), nan=np.inf, posinf=np.inf))
+    def _loss_score(self, training: Training, positions: np.ndarray, as_in_fit: bool) -> Score:
+        loss = float(np.nan_to_num(training.loss(positions, as_in_fit), nan=np.inf, posinf=np.inf))
         if self._usual_loss is None:
             if self._trained:  # it may have nothing left to gain
                 redraw(training.draft.names)

@@ -12,7 +12,7 @@ from gradscope.base.text import scored
 from gradscope.run.reducers import RowSet
 
 _SAME, _FAR_BEHIND = 0.05, 0.3  # of skill
-_ENOUGH_STEPS = 1000  # to tell that a model is not merely slow
+ENOUGH_STEPS = 1000  # to tell that a model is not merely slow
 # Thresholds, which only suspect that the model will not learn.
 SUSPICIONS = ("unscaled-input", "saturated", "vanishing", "exploding")
 
@@ -24,7 +24,7 @@ def severity(trials: Trials, own: Trial, best: Trial) -> Severity:
     grounds = {change.ground for change in best.changes}
     if own.spoilt is None and Ground.MILD in grounds and Ground.ODD not in grounds:
         by_heart = trials.held and best.unseen - own.unseen < 2 / np.sqrt(trials.held)
-        if by_heart or trials.budget.steps < _ENOUGH_STEPS:
+        if by_heart or trials.budget.steps < ENOUGH_STEPS:
             return "note"
     return "warning"
 
@@ -56,7 +56,7 @@ def with_repair(
     before, after = ([score.value for score in trial.scores] for trial in (own, best))
     repair = Repair(
         "; ".join(change.words for change in best.changes),
-        _lines(best.changes),
+        "\n".join(filter(None, [*(change.lines for change in best.changes), best.compiled])),
         own.scores[0].measure,
         before[at],
         after[at],
@@ -89,14 +89,6 @@ def _by_probability(trial: Trial) -> Trial:
     """Where the classes are right either way, and only one model is sure of them."""
     scores = [s._replace(measure="R²", value=max(0.0, 1 - s.error)) for s in trial.scores]
     return replace(trial, scores=scores)
-
-
-def _lines(changes: Sequence[Change]) -> str:
-    lines = [change.lines for change in changes if change.lines]
-    if given := {name: text for change in changes for name, text in change.compiled.items()}:
-        given = {"optimizer": "optimizer", "loss": "loss"} | given
-        lines.append(f"model.compile({', '.join(map('='.join, given.items()))})")
-    return "\n".join(lines)
 
 
 def _shares_a_place(finding: Finding, change: Change) -> bool:
