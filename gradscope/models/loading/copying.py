@@ -4,6 +4,7 @@ Keras copies a model by saving and loading it. That fails without get_config, an
 whatever a get_config forgets, so this copies the objects themselves.
 """
 
+import enum
 import functools
 import threading
 import types
@@ -32,6 +33,13 @@ def copy_model(model: "keras.Model") -> Any:
             + Message("Give its classes with {--code=}.")
         )
     return _Copier(library_of(model)).run(model)
+
+
+def _closed_over(function: types.FunctionType) -> list[object]:
+    try:
+        return [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a name that was never assigned
+        return []
 
 
 class _Copier:
@@ -85,7 +93,7 @@ class _Copier:
 
     def _is_stateful(self, value: Any) -> bool:
         kind = type(value)
-        if isinstance(value, type) or not hasattr(value, "__dict__"):
+        if isinstance(value, type | enum.Enum) or not hasattr(value, "__dict__"):
             return False
         if is_keras2(self.library) and kind.__name__.endswith("KerasTensor"):
             return False  # its graphs refer to these by id, in too many places to rewrite
@@ -133,7 +141,8 @@ class _Copier:
     def _callable(self, value: Any) -> Any:
         """Rebind a function that holds on to a part of the model."""
         if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, self.copy(value.__self__))
+            # Keras 2 gives each metric methods of its own, which close over it.
+            return types.MethodType(self.copy(value.__func__), self.copy(value.__self__))
         if isinstance(value, functools.partial):
             keywords = self.copy(value.keywords)
             return functools.partial(self.copy(value.func), *self.copy(value.args), **keywords)
@@ -142,11 +151,7 @@ class _Copier:
             return value if inner is value.python_function else self.tf.function(inner)
         if not isinstance(value, types.FunctionType) or not value.__closure__:
             return value
-        try:
-            held = [cell.cell_contents for cell in value.__closure__]
-        except ValueError:  # a name that was never assigned
-            return value
-        if not any(map(self._holds_state, held)):
+        if not any(map(self._holds_state, held := _closed_over(value))):
             return value  # keeps `layer.activation is keras.activations.relu` true
         cells = tuple(types.CellType() for _ in held)
         copied = types.FunctionType(value.__code__, value.__globals__, value.__name__, None, cells)
@@ -157,10 +162,12 @@ class _Copier:
             cell.cell_contents = self.copy(item)
         return copied
 
-    def _holds_state(self, value: Any) -> bool:
+    def _holds_state(self, value: Any, depth: int = 3) -> bool:
+        if isinstance(value, types.FunctionType):
+            return bool(depth) and any(self._holds_state(x, depth - 1) for x in _closed_over(value))
         if isinstance(value, list | tuple | dict):
             items = value.values() if isinstance(value, dict) else value
-            return any(map(self._holds_state, items))
+            return any(self._holds_state(item, depth) for item in items)
         owner = value.__self__ if isinstance(value, types.MethodType) else value
         return isinstance(owner, self.tf.Variable) or self._is_stateful(owner)
 
