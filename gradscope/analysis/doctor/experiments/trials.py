@@ -71,7 +71,8 @@ class Trial:
             return False
         pace = (errors[-4] - errors[-1]) / (self.steps[-1] - self.steps[-4])
         ahead = pace * max(HORIZON - self.steps[-1], self.steps[-1])
-        return ahead > (errors[-1] - goal.scores[-1].error) / 4
+        start = min(errors[-1], 1)  # it must first get as far as a guess
+        return errors[-1] - ahead < start - (start - goal.scores[-1].error) / 4
 
 
 class Trials:
