@@ -20,11 +20,13 @@ from gradscope.version import __version__
 
 if TYPE_CHECKING:
     from gradscope.analysis.training.callback import GradientLogger
+    from gradscope.api.recorder import FlightRecorder
     from gradscope.api.result import Result, open
     from gradscope.run.scope import Scope
 
 # Loaded on first use, because importing TensorFlow takes seconds.
 _HOMES = {
+    "FlightRecorder": "api.recorder",
     "GradientLogger": "analysis.training.callback",
     "Result": "api.result",
     "Scope": "run.scope",
@@ -32,6 +34,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "FlightRecorder",
     "GradientLogger",
     "GradscopeError",
     "Result",

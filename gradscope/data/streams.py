@@ -161,7 +161,8 @@ class Stream(Contents):
             self._inputs, self._first_pass = inputs, self._pass(inputs, rows_needed(self.options))
             self.gathered = open_live(self._first_pass, self.options, self.resources)
             self.gathered.files = self.files
-        log.note("the dataset is read once: if it reshuffles, row numbers hold for that pass only")
+        once = "the dataset is read once: if it reshuffles, row numbers hold for that pass only"
+        log.note(Message(once, code="one-pass"))
         return self.gathered.select(inputs, outputs, log)
 
     def by_number(self) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -51,6 +51,17 @@ def isolate(
             shadows.wrap_call(layer, _in_inference)
         elif dialect.is_a(layer, "BatchNormalization") and keras2:
             shadows.set(layer, add_update=_ignore)
+
+
+def without_noise(shadows: Shadows, layers: "Iterable[keras.Layer]") -> None:
+    """In training mode, leave only BatchNormalization to act as it does in `fit`."""
+
+    def quiet(call: Callable[..., object], *args: object, **kwargs: object) -> object:
+        return call(*args, **(kwargs | {"training": False} if "training" in kwargs else kwargs))
+
+    for layer in layers:
+        if not any(dialect.is_a(inner, "BatchNormalization") for inner in layer._flatten_layers()):
+            shadows.wrap_call(layer, quiet)
 
 
 def is_stateful(layer: "keras.Layer") -> bool:

@@ -26,8 +26,11 @@ def held_optimizers(model: keras.Model) -> list[keras.Optimizer]:
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """Those that have a rate of their own."""
-    found = held_optimizers(model) or filter(None, [getattr(model, "optimizer", None)])
-    return [part for optimizer in found for part in parts_of(optimizer)]
+    return [part for optimizer in whole_optimizers(model) for part in parts_of(optimizer)]
+
+
+def whole_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    return held_optimizers(model) or list(filter(None, [getattr(model, "optimizer", None)]))
 
 
 def unscaled(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -63,6 +66,12 @@ def schedule_of(optimizer: keras.Optimizer) -> Callable[[int], float]:
 def is_scheduled(optimizer: keras.Optimizer) -> bool:
     kind = type(_holder(optimizer)[_key(optimizer)])
     return any(base.__name__ == "LearningRateSchedule" for base in kind.__mro__)
+
+
+def rate_variable(optimizer: keras.Optimizer) -> tf.Variable | None:
+    """What a callback changes. A schedule has none."""
+    rate = _holder(optimizer)[_key(optimizer)]
+    return tf_variable(rate) if isinstance(rate, tf.Variable | keras.Variable) else None
 
 
 def own_learning_rate(optimizer: keras.Optimizer) -> tf.Variable:

@@ -7,13 +7,16 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from filelock import FileLock, Timeout
 
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
 from gradscope.store.reader import command_of, is_result
+
+if TYPE_CHECKING:
+    import keras
 
 
 class Stopped(GradscopeError):
@@ -60,6 +63,17 @@ def replacing(
             os.replace(draft, final)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def save_model(model: "keras.Model", path: Path) -> None:
+    """In one step. Keras writes in place, and goes by the ending."""
+    final = Path(os.path.realpath(path))
+    with (
+        writing(path),
+        tempfile.TemporaryDirectory(dir=final.parent, prefix=".gradscope-") as folder,
+    ):
+        model.save(str(whole := Path(folder, "model.keras")))
+        os.replace(whole, final)
 
 
 def check_target(path: Path, protect: Iterable[Path], force: bool, command: str) -> None:

@@ -22,7 +22,9 @@ def model():
     return classifier(X, lambda layers, x: x)
 
 
-@pytest.mark.parametrize("name", [*FUNCTIONS, "GradientLogger", "Scope", "report"])
+@pytest.mark.parametrize(
+    "name", [*FUNCTIONS, "FlightRecorder", "GradientLogger", "Scope", "report"]
+)
 def test_help_has_each_option_with_its_type_and_meaning(name):
     entry = getattr(gradscope, name)
     parameters = inspect.signature(entry).parameters

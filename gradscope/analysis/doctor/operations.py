@@ -105,6 +105,10 @@ class Case:
         found = (np.flatnonzero(~np.isfinite(rows)).tolist() for rows in seen if rows is not None)
         return next(filter(None, found), [])
 
+    def weights_behind(self, op: tf.Operation) -> list[str]:
+        found = map(self.weight_read_by, sorted(graphs.upstream(op.inputs), key=lambda o: o.name))
+        return list(dict.fromkeys(filter(None, found)))
+
     def weight_read_by(self, op: tf.Operation) -> str | None:
         if op.type not in ("ReadVariableOp", "ResourceGather"):
             return None
@@ -169,5 +173,7 @@ def _peaks(tensor: tf.Tensor, rows: int, by_row: bool) -> tf.Tensor:
     if isinstance(tensor, tf.IndexedSlices):
         tensor, by_row = tensor.values, False
     sizes = tf.abs(tensor if tensor.dtype.is_floating else tf.cast(tensor, tf.float32))
-    peaks = tf.reduce_max(tf.reshape(sizes, (rows if by_row else 1, -1)), axis=1)
-    return tf.broadcast_to(tf.cast(peaks, tf.float64), [rows])
+    sizes = tf.reshape(sizes, (rows if by_row else 1, -1))
+    peaks = tf.cast(tf.reduce_max(sizes, axis=1), tf.float64)
+    has_nan = tf.reduce_any(tf.math.is_nan(sizes), axis=1)  # XLA's maximum passes over it
+    return tf.broadcast_to(tf.where(has_nan, tf.constant(np.nan, tf.float64), peaks), [rows])

@@ -40,6 +40,7 @@ class Start:
     code: str = "non-finite"
     overflow: bool = False  # sheer size, and no value that an operation cannot take
     positions: list[int] = field(default_factory=list, compare=False)  # in the batch
+    weights: list[str] = field(default_factory=list, compare=False)  # that the operation rests on
 
 
 def find_start(case: Case, weights: Iterable[str]) -> Start | None:
@@ -67,7 +68,7 @@ def find_start(case: Case, weights: Iterable[str]) -> Start | None:
     message = (
         f"It starts only in the backward pass: the loss is finite, but {what} in {place} {why}."
     )
-    return Start(place, message, advice, overflow=_overflows(case, op), positions=case.bad_rows(op))
+    return _at(case, op, message, advice)
 
 
 def _forward(case: Case, op: tf.Operation) -> Start:
@@ -85,7 +86,12 @@ def _forward(case: Case, op: tf.Operation) -> Start:
     else:
         gives = "gives NaN or infinity from finite values"
     message = f"It starts in {inside}, where {what} {gives}."
-    return Start(place, message, advice, overflow=_overflows(case, op), positions=rows)
+    return _at(case, op, message, advice)
+
+
+def _at(case: Case, op: tf.Operation, message: str, advice: str) -> Start:
+    found = _overflows(case, op), case.bad_rows(op), case.weights_behind(op)
+    return Start(case.anatomy.place(op), message, advice, "non-finite", *found)
 
 
 def _array(case: Case, op: tf.Operation) -> str | None:

@@ -1,6 +1,6 @@
 """The findings of `doctor`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -39,7 +39,7 @@ class Doctor(View):
             yield f"The repair: {repair['change']}. {_effect(repair)}"
 
     def table(self, width: int, full: bool) -> Iterator[Block]:
-        yield from _boxes(self.findings, full)
+        yield from boxes(self, full)
         severities = [finding["severity"] for finding in self.findings if not finding.get("cause")]
         counts = ", ".join(counted(severities.count(s), s) for s in _STYLES if s in severities)
         if set(severities) <= {"note"}:
@@ -48,8 +48,8 @@ class Doctor(View):
             yield Text(Span(f"Found {counts}.", "bold"))
 
     def sections(self) -> Iterator[Block]:
-        boxes = self.pictured()
-        yield Section("Findings", "" if boxes else "Nothing was found.", boxes)
+        found = self.pictured()
+        yield Section("Findings", "" if found else "Nothing was found.", found)
         yield from super().sections()
 
     def pictured(self) -> list[Group]:
@@ -57,13 +57,21 @@ class Doctor(View):
         samples, pictured = Samples(self.result), self.findings[:_PICTURED_FINDINGS]
 
         def cards(finding: Record) -> Block:
-            rows = finding["examples"][:MOST_LISTED] if finding in pictured else []
-            kept = [row for row in rows if row in samples.rows][:_PICTURED_ROWS]
-            return Group(
-                "cards", [card(self.result, samples, {"row": r}, small=True) for r in kept]
-            )
+            rows = self.pictured_rows(finding)[:MOST_LISTED] if finding in pictured else []
+            kept = [row for row in rows if row["row"] in samples.rows][:_PICTURED_ROWS]
+            return Group("cards", [card(self.result, samples, row, small=True) for row in kept])
 
-        return list(_boxes(self.findings, False, cards))
+        return list(boxes(self, False, cards))
+
+    def pictured_rows(self, finding: Record) -> list[Record]:
+        return [{"row": row} for row in finding["examples"]]
+
+    def rows_line(self, finding: Record, full: bool) -> str:
+        shown = finding["examples"][: None if full else _ROWS_SHOWN]
+        others = finding.get("example_count", len(finding["examples"])) - len(shown)
+        if names := finding.get("example_names"):
+            shown = [f"{row} ({name})" for row, name in zip(shown, names, strict=False)]
+        return ", ".join(map(str, shown)) + (f" and {others:,} more" if others else "")
 
     def frame(self) -> Iterator[frames.Frame]:
         keys = "severity code where message advice example_count examples example_names"
@@ -75,14 +83,14 @@ def title_of(finding: Record) -> list[str]:
     return [label, " in ", Span(finding["where"], "bold")]
 
 
-def _boxes(
-    findings: Sequence[Record], full: bool, cards: Callable[[Record], Block] | None = None
+def boxes(
+    view: Doctor, full: bool, cards: Callable[[Record], Block] | None = None
 ) -> Iterator[Group]:
     """Findings that share a repair show it once. Only a page has `cards`."""
-    causes = [finding for finding in findings if not finding.get("cause")]
-    symptoms = [finding for finding in findings if finding.get("cause")]
+    causes = [finding for finding in view.findings if not finding.get("cause")]
+    symptoms = [finding for finding in view.findings if finding.get("cause")]
     for number, finding in enumerate(causes):
-        parts, repair = _parts(finding, full), finding.get("repair")
+        parts, repair = _parts(view, finding, full), finding.get("repair")
         if not repair:
             parts.append(Text(finding["advice"], Span("Try: ", "bold")))
         elif any(repair == earlier.get("repair") for earlier in causes[:number]):
@@ -92,14 +100,16 @@ def _boxes(
         parts += [cards(finding)] if cards else []
         if own := [s for s in symptoms if s["cause"] == finding["code"] and repair]:
             symptoms = [s for s in symptoms if s not in own]
-            parts.append(_symptoms(own, full, cards))
+            parts.append(_symptoms(view, own, full, cards))
         yield _box(finding, parts)
 
 
-def _symptoms(found: list[Record], full: bool, cards: Callable[[Record], Block] | None) -> Block:
+def _symptoms(
+    view: Doctor, found: list[Record], full: bool, cards: Callable[[Record], Block] | None
+) -> Block:
     if cards:
-        boxes = [_box(f, [*_parts(f, full), cards(f)]) for f in found]
-        return Folded(f"{counted(len(found), 'symptom')} that the repair ends", boxes)
+        inner = [_box(f, [*_parts(view, f, full), cards(f)]) for f in found]
+        return Folded(f"{counted(len(found), 'symptom')} that the repair ends", inner)
     lines = (f"{f['code']} in {f['where']}" + (f": {f['message']}" if full else "") for f in found)
     return Text("\n".join(lines), Span("It ends:", "bold"))
 
@@ -109,15 +119,9 @@ def _box(finding: Record, parts: list[Block]) -> Group:
     return Group(f"box.{severity}", parts, title_of(finding))
 
 
-def _parts(finding: Record, full: bool) -> list[Block]:
-    parts: list[Block] = [Text(finding["message"])]
-    if shown := finding["examples"][: None if full else _ROWS_SHOWN]:
-        others = finding.get("example_count", len(finding["examples"])) - len(shown)
-        if names := finding.get("example_names"):
-            shown = [f"{row} ({name})" for row, name in zip(shown, names, strict=False)]
-        rows = ", ".join(map(str, shown)) + (f" and {others:,} more" if others else "")
-        parts.append(Text(rows, Span("Rows:", "bold")))
-    return parts
+def _parts(view: Doctor, finding: Record, full: bool) -> list[Block]:
+    rows = view.rows_line(finding, full)
+    return [Text(finding["message"]), *([Text(rows, Span("Rows:", "bold"))] if rows else [])]
 
 
 def _repair(repair: Record, drawn: bool) -> list[Block]:

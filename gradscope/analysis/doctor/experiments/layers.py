@@ -233,10 +233,10 @@ def new_statistics(layers: list[str], inputs: Callable[[int], object]) -> Change
     return Change("stale-statistics", layers, "", words, lines, edit)
 
 
-def redraw(names: Names) -> None:
+def redraw(names: Names, anew: bool = True) -> None:
     """By the layers' own initialisers, where those are known. Frozen layers stay."""
     for weight, kind, owner in _initialised(names):
-        _assign(weight, _drawn(weight, kind, owner))
+        _assign(weight, _drawn(weight, kind, owner, anew))
 
 
 def _initialised(names: Names) -> Iterator[tuple[Weight, str, keras.Layer]]:
@@ -251,10 +251,10 @@ def _setting(kind: str) -> str:
     return f"{kind.replace('recurrent_kernel', 'recurrent')}_initializer"
 
 
-def _drawn(weight: Weight, kind: str, owner: keras.Layer) -> tf.Tensor:
-    """By a new initialiser, since one that has drawn before repeats itself."""
+def _drawn(weight: Weight, kind: str, owner: keras.Layer, anew: bool = True) -> tf.Tensor:
+    """Keras's initialisers repeat their first draw, so other values take a new one."""
     start = getattr(owner, _setting(kind))
-    if hasattr(start, "get_config"):
+    if anew and hasattr(start, "get_config"):
         start = type(start).from_config(start.get_config())
     return start(weight.shape)
 

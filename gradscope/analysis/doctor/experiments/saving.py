@@ -1,7 +1,6 @@
 """`--fix`: the model with the repairs that worked, as it is before any trial step."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from gradscope.models import dialect
 from gradscope.models.failures import explained
 from gradscope.models.loading.saved import read_saved
 from gradscope.run.setup import Setup
-from gradscope.store.target import writing
+from gradscope.store.target import save_model
 
 
 def check_place(fix: Path, read: Iterable[object], force: bool) -> None:
@@ -51,10 +50,7 @@ def save(setup: Setup, changes: Sequence[Change], fix: Path) -> str:
             classifies = str(draft.losses[0]).endswith("crossentropy")
             metrics = [name for name in metrics if classifies and name in ("accuracy", "acc")]
         draft.compile(metrics)
-        # Keras writes in place, and goes by the ending.
-        with writing(fix), tempfile.TemporaryDirectory(dir=fix.resolve().parent) as folder:
-            draft.model.save(str(whole := Path(folder, "model.keras")))
-            os.replace(whole, fix.resolve())
+        save_model(draft.model, fix)
     kept = f"the metrics {', '.join(metrics)}" if metrics else "no metrics"
     return Message(
         "{} holds the repaired model, compiled with {} and ready for fit.", fix.name, kept

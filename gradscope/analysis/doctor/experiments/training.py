@@ -1,6 +1,5 @@
 """One draft in training: its own `train_step`, many times over in one graph."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property
@@ -18,6 +17,7 @@ from gradscope.engine.engine import Engine
 from gradscope.engine.graphs import map_tensors
 from gradscope.models import dialect
 from gradscope.models.forward import Feed, takes_training
+from gradscope.models.isolation import without_noise
 from gradscope.models.shadow import Shadows, autograph_on
 
 Predicted = list[tuple[np.ndarray, np.ndarray]]  # each output, and which of its positions count
@@ -120,15 +120,9 @@ class Training:
             return [(out, _real(out)) for out in dialect.tree_of(model).flatten(outputs)]
 
         with Shadows() as shadows:
-            for layer in layers if normalises else ():
-                if not any(dialect.is_a(x, "BatchNormalization") for x in layer._flatten_layers()):
-                    shadows.wrap_call(layer, _without_noise)
+            without_noise(shadows, layers if normalises else ())
             positions = tf.TensorSpec(self._order.shape[1:], tf.int64)
             return tf.function(call, autograph=False).get_concrete_function(positions)
-
-
-def _without_noise(call: Callable[..., object], *args: object, **kwargs: object) -> object:
-    return call(*args, **(kwargs | {"training": False} if "training" in kwargs else kwargs))
 
 
 def _real(output: tf.Tensor) -> tf.Tensor:
