@@ -66,6 +66,6 @@ def test_doctor_sees_the_gradient_through_time(gain, found):
     x, start = floats(40, 2) * 1.5**-40, keras.initializers.Orthogonal(gain)
     rnn = keras.layers.SimpleRNN(4, None, recurrent_initializer=start, name="rnn")
     model = keras.Sequential([keras.Input((40, 2)), rnn, keras.layers.Dense(3, "softmax")])
-    result = gradscope.doctor(model, (x, Y), loss="sparse_categorical_crossentropy")
+    result = gradscope.doctor(model, (x, Y), loss="sparse_categorical_crossentropy", budget=0)
     timely = [f for f in result.records["findings"] if "rnn.cell" in f["advice"]]
     assert {f["code"] for f in timely} == found and all(f["severity"] == "warning" for f in timely)

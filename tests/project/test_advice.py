@@ -30,7 +30,9 @@ def test_from_logits_is_advised_for_logits_alone():
 def test_a_ctc_label_with_no_alignment_is_named():
     model = keras.Sequential([keras.Input((4, 2)), layers.Dense(4)])
     model.compile(loss=keras.losses.CTC())
-    result = gradscope.doctor(model, (floats(4, 2, rows=3), [[1, 2, 3], [2, 2, 2], [1, 1, 0]]))
+    result = gradscope.doctor(
+        model, (floats(4, 2, rows=3), [[1, 2, 3], [2, 2, 2], [1, 1, 0]]), budget=0
+    )
     [finding] = result.records["findings"]
     assert finding["examples"] == [1] and "CTC cannot align" in finding["message"]
     assert result["examples/loss"][1] > 20 * result["examples/loss"][[0, 2]].max()

@@ -177,7 +177,7 @@ def test_questions_about_training_take_the_training_split(tmp_path):
     }
     for result in (
         gradscope.rank(model, data),
-        gradscope.doctor(model, data),
+        gradscope.doctor(model, data, budget=0),
         gradscope.curvature(model, data),
         gradscope.track(model, data, steps=0),
     ):

@@ -98,7 +98,7 @@ CASES = {
     "cg": command("influence", method="cg", **QUERY),
     "curvature": command("curvature", top=2),
     "track": command("track", steps=0),
-    "doctor": command("doctor"),
+    "doctor": command("doctor", budget=0),
     "logger": logger,
     "scope": scope,
 }

@@ -195,7 +195,7 @@ def _variables(optimizer: "keras.Optimizer") -> list[Any]:
     return list(variables() if callable(variables) else variables)
 
 
-def build_optimizer(model: "keras.Model") -> list[Any]:
+def build_optimizer(model: "keras.Model") -> "list[keras.Variable]":
     optimizer = model.optimizer
     library = library_of(model)
     is_old = is_keras2(library) and isinstance(optimizer, library.optimizers.legacy.Optimizer)

@@ -128,7 +128,7 @@ def test_a_rate_that_a_schedule_raised(tmp_path, by_callback):
 
 
 def test_a_collapse(tmp_path):
-    y = spoilt(Y, ROW, -3e4)  # one step then pushes every unit below zero
+    y = spoilt(Y + 8, ROW, -3e4)  # every unit is active, until that step pushes all below zero
     model = net(optimizer=lambda: optimizers.SGD(0.02, clipnorm=3000))
     model.layers[1].kernel.assign(np.full((8, 1), 0.3))
     model.layers[0].bias.assign(np.full(8, 3.0))

@@ -85,7 +85,7 @@ def test_a_loss_that_needs_a_batch_is_named_and_judged_by_batches():
     model = compiled(classifier(X, lambda L, x: x), triplet)
     with pytest.raises(GradscopeError, match="needs a batch"):
         gradscope.intermediate(model, (X, Y))
-    findings = gradscope.doctor(model, (X, Y)).records["findings"]
+    findings = gradscope.doctor(model, (X, Y), budget=0).records["findings"]
     assert [(f["code"], f["severity"]) for f in findings] == [("batch-loss", "note")]
     advised = gradscope.aggregate(model, (X, Y), reduction="batch")
     assert not advised.warnings and "examples/loss" not in advised

@@ -98,7 +98,7 @@ def test_no_command_writes_for_the_loss():
     want = each_from_the_start(model, centres)
     oracle.assert_all_close(tf.function(gradscope.Scope(model).per_example)(X, Y), want)
     gradscope.aggregate(model, (X, Y), reduction="batch")
-    gradscope.doctor(model, (X, Y))
+    gradscope.doctor(model, (X, Y), budget=0.05)
     gradscope.track(model, (X, Y), steps=1)
     assert not centres.numpy().any()
 

@@ -77,7 +77,13 @@ def test_rank_and_influence_show_the_right_digits(look):
         ("input_gradients", TEXT, {"slice": "0:2", "method": "times-input"}, ".tokens", 2),
         ("track", TWO, {"steps": 2}, "svg.chart", 6),
         ("shapes", TEXT, {}, "td :text-is('IndexedSlices')", 1),
-        ("doctor", LENET, {"scale": 255, "slice": "0:32"}, "h4:has-text('unscaled-input')", 1),
+        (
+            "doctor",
+            LENET,
+            {"scale": 255, "slice": "0:32", "budget": 0.1},
+            "h4:has-text('unscaled-input')",
+            1,
+        ),
     ],
 )
 def test_each_command(look, name, files, options, selector, count):
