@@ -12,7 +12,8 @@ import tensorflow as tf
 from gradscope.analysis.recorder import files
 from gradscope.analysis.recorder.inquest import Inquest
 from gradscope.analysis.recorder.intake import Intake, Logs, TrainFunction
-from gradscope.analysis.recorder.record import record, worsened
+from gradscope.analysis.recorder.numbering import Guilty
+from gradscope.analysis.recorder.record import guilty_rows, numbered, record, worsened
 from gradscope.analysis.recorder.watch import Alarm, Watch
 from gradscope.analysis.training.stepping import own_random_state
 from gradscope.api.result import Result
@@ -24,6 +25,7 @@ from gradscope.data import DataOptions, open_source
 from gradscope.data.streams import is_stream
 from gradscope.models.dialect import Keras2Callback, batches_trained
 from gradscope.models.failures import cause
+from gradscope.store import Stored
 from gradscope.views.kinds.failure import summary
 
 
@@ -70,6 +72,8 @@ class FlightRecorder(Keras2Callback, keras.callbacks.Callback):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.result, self._watch = None, None
         self._intake: Intake | None = None
+        self._results: list[Stored] = []
+        self._unnumbered: dict[int, Guilty] = {}  # by their result's place
         self._begins = keras.backend.backend() == "tensorflow"
         if not self._begins:
             _warn("it records only under the TensorFlow backend, so it is off.")
@@ -95,6 +99,9 @@ class FlightRecorder(Keras2Callback, keras.callbacks.Callback):
         with self._harmless():
             if self._watch and (alarm := self._watch.check()):
                 self._examine(self._watch, alarm)
+            if self._unnumbered:
+                self._number()
+                self._publish()
         self._watch = self._intake = None
         self._tell()
 
@@ -122,17 +129,29 @@ class FlightRecorder(Keras2Callback, keras.callbacks.Callback):
         if alarm.kind == "non-finite":  # nothing after it is worth recording
             self._watch = None
             self.model.stop_training = self.model.stop_training or self._stop
-        with own_random_state(0), warnings.catch_warnings(action="ignore"):
-            if alarm.follows and self.result is not None:
-                self.result = Result(worsened(self.result, alarm))
-            else:
-                with Inquest(watch.tape, alarm) as inquest:
-                    stored = record(
-                        inquest, inquest.verdict(), self._output, self._data, self._samples
-                    )
-                self.result = Result(stored)
-        self._untold = [summary(self.result), *self.result.warnings]
+        with _apart(), Inquest(watch.tape, alarm) as inquest:
+            if verdict := inquest.verdict():
+                self._results.append(record(inquest, verdict, self._output, self._samples))
+                if self._data is not None and (guilty := guilty_rows(inquest, verdict)):
+                    self._unnumbered[len(self._results) - 1] = guilty
+            elif self._results:
+                self._results[-1] = worsened(self._results[-1], alarm)
+        # To read a dataset or a generator would change what `fit` gets from it next.
+        if self.model.stop_training or not is_stream(self._data):
+            self._number()
+        self._publish()
         watch.go_on(watch.tape.now())
+
+    def _number(self) -> None:
+        while self._unnumbered:
+            place, guilty = self._unnumbered.popitem()
+            with _apart():
+                self._results[place] = numbered(self._results[place], guilty, self._data)
+
+    def _publish(self) -> None:
+        if self._results:
+            self.result = Result(self._results[-1])
+            self._untold = [summary(self.result), *self.result.warnings]
 
     def _tell(self) -> None:
         untold, self._untold = self._untold, []
@@ -146,6 +165,13 @@ class FlightRecorder(Keras2Callback, keras.callbacks.Callback):
         except Exception as error:  # a fault of its own must not cost the run
             self._watch = None
             _warn(f"it failed, and is off for the rest of this run: {cause(error)}")
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """From the run's random numbers, and from its warnings."""
+    with own_random_state(0), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def _warn(text: str) -> None:

@@ -103,6 +103,10 @@ class Source:
                 data.forget_classes()
         return data
 
+    def by_number(self) -> None:
+        """Once it is bound: refuse, if a row's number would not find the same example again."""
+        self._contents.by_number()
+
     def class_names(self, inputs: tuple[Input, ...] | None, output: str) -> tuple[str, ...]:
         truth = self.truth(inputs, output)
         return class_names(self._options.classes) or (truth and truth.classes) or ()

@@ -161,8 +161,7 @@ class Stream(Contents):
             self._inputs, self._first_pass = inputs, self._pass(inputs, rows_needed(self.options))
             self.gathered = open_live(self._first_pass, self.options, self.resources)
             self.gathered.files = self.files
-        once = "the dataset is read once: if it reshuffles, row numbers hold for that pass only"
-        log.note(Message(once, code="one-pass"))
+        log.note("the dataset is read once: if it reshuffles, row numbers hold for that pass only")
         return self.gathered.select(inputs, outputs, log)
 
     def by_number(self) -> None:

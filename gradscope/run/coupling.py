@@ -162,9 +162,11 @@ def _in_gradients(engine: Engine, feed: Feed, mixes: Coupling | None) -> Couplin
     """For what the graph does not show, such as a loss made of sums over the batch."""
     structure = engine.structure
     weights = tuple(name for name, weight in engine.names.weights.items() if weight.trainable)
-    whole = _arrays(engine.as_one_batch(weights, feed, as_rows=True).gradients)
+    together = engine.as_one_batch(weights, feed, as_rows=True)
+    whole = _arrays(together.gradients)
     sound = [name for name, g in whole.items() if np.isfinite(g).all() and g.any()]
-    if not sound:
+    # The logarithm of a negative number is NaN, and yet has a gradient.
+    if not (sound and np.isfinite(np.asarray(together.loss, float))):
         return None
     results = engine.run(Request(weights, frozenset(["sum"])), feed)
     rows = {name: 0 * whole[name] for name in sound} | _arrays(results.sums)

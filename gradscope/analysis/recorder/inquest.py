@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from gradscope.analysis.doctor.finding import Finding, Severity
+from gradscope.analysis.doctor.origins import Start
 from gradscope.analysis.recorder.replay import Reading, Replay
 from gradscope.analysis.recorder.scene import Scene
 from gradscope.analysis.recorder.tape import Tape
@@ -24,6 +25,8 @@ Found = TypeVar("Found")
 _SAME, _JUMP, _RAISED, _FAR, _GROWN = 0.02, 1.5, 2, 10, 10
 _FEW_WEIGHTS = 3
 _BAD_ROWS = "Mend or drop these rows. Look for a wrong unit, or a code such as -999 for 'missing'."
+_OTHER_ROWS = "Check these rows, and their labels."
+_OTHER_BATCH = "See how this batch differs from those before it. If the data is sorted, shuffle it."
 _UNKNOWN = "The cause is not known. `gradscope doctor` can examine the saved model and batch."
 
 
@@ -58,11 +61,12 @@ class Inquest(ExitStack):
         self.scene = cache(lambda step: Scene(self.replay, step))
         self.readings: dict[int, Reading] = {}
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Verdict | None:
+        """None where it only `follows` an earlier failure, and has no cause of its own."""
         end, exact = self._replayed(), self._is_exact()
         if end is None or not (exact or self._is_near(end)):
             why, self.readings = self._why_not_found(), {}
-            return self._unknown(self.alarm.step, why)
+            return None if self.alarm.follows else self._unknown(self.alarm.step, why)
         self._end, bar = end, self.alarm.levels.bar
         since = self._end if self.alarm.since is None else self.alarm.since
         losses = {n: r.loss for n, r in self.readings.items() if r.loss is not None and n <= end}
@@ -71,15 +75,22 @@ class Inquest(ExitStack):
         ill = [n for n, loss in losses.items() if n >= since and bar < loss < math.inf]
         self._first = ill[0] if ill else end
         onset = next((n for n in ill if losses[n] > _FAR * abs(bar)), self._first)
+        self._has_grown = self.alarm.follows or self._first < end
+        # Only where the loss stays high from there to the end is a short replay proof enough.
+        self._unbroken = self.alarm.kind == "spike" or set(range(onset, end)) <= {*ill}
         causes: list[Callable[[], Verdict | None]] = [
             lambda: self._by_rows(onset) if ill or self.alarm.kind == "collapse" else None,
-            lambda: self._by_nan_rows(after_growth=bool(ill) and ill[0] < end),
+            self._by_nan_rows,
             self._by_raised_rate,
             lambda: self._by_rows(self._first - 1, whole=False),
             self._by_weight,
+            lambda: None if ill else self._by_rows(end, whole=False),
             self._by_rate,
+            lambda: self._unknown(self._first),
         ]
-        found = next(filter(None, map(_attempt, causes)), None) or self._unknown(self._first)
+        causes = [self._by_nan_rows, self._by_weight] if self.alarm.follows else causes
+        if not (found := next(filter(None, map(_attempt, causes)), None)):
+            return None
         if not exact:
             found.notes.append(
                 "The replay's losses differ from the run's, as they do where a random draw cannot "
@@ -158,66 +169,76 @@ class Inquest(ExitStack):
         findings = [replace(finding, severity=severity)]
         is_traceable = self.readings and self.alarm.kind == "non-finite"
         if is_traceable and (start := _attempt(lambda: self.scene(self._end).start)):
-            message = f"The NaN comes at step {self._end:,}. {start.message}"
+            message = f"The NaN comes at step {self._end:,}. {start.message}{self._drift(start)}"
             findings.append(Finding("non-finite", "error", [start.where], message, start.advice))
         return Verdict(step, findings)
 
     # The causes
 
-    def _is_sound(self, replay: Replay, steps: Iterable[int], batch: object = None) -> bool:
-        """`batch` stands in for the first."""
+    def _is_sound(self, replay: Replay, steps: range, batch: object = None) -> bool:
+        """`batch` stands in for the first. A high loss counts up to where the trouble began."""
         for step in steps:
             reading, batch = replay.take(step, batch), None
-            if not reading.finite or (reading.loss or -math.inf) > self.alarm.levels.bar:
+            is_high = (reading.loss or -math.inf) > self.alarm.levels.bar
+            if not reading.finite or (is_high and (self._unbroken or step <= self._first + 1)):
                 return False
         return not (self.alarm.kind == "collapse" and replay.is_constant())
 
-    def _is_sound_with(self, step: int, batch: object, briefly: bool) -> bool:
+    def _is_sound_with(self, step: int, batch: object, briefly: bool = False) -> bool:
         """`briefly`, since a later batch may hold another such row."""
         self.replay.seek(step)
         last = max(step, self._first) + 1 if briefly and self.alarm.levels.steps else self._end
         return self._is_sound(self.replay, range(step, min(last, self.tape.step - 1) + 1), batch)
 
+    def _is_singular(self) -> bool:
+        """Whether the NaN comes of a value that an operation cannot take, and not of growth."""
+        start = self.alarm.kind == "non-finite" and _attempt(lambda: self.scene(self._end).start)
+        return bool(start and not start.overflow)
+
     def _by_rows(self, step: int, whole: bool = True) -> Verdict | None:
+        """The fewest rows without which the failure stays away."""
         if step < self._oldest:
             return None
-        scene, rows = self.scene(step), self.scene(step).suspects()
-        if 0 < len(rows) <= scene.rows / 2:
-            odd, batch = scene.odd_values(rows), scene.without(rows)
-        elif whole and step > self._oldest:
-            rows, batch = list(range(scene.rows)), self.replay.batch(step - 1)
+        scene = self.scene(step)
+        is_one_event = self._unbroken and not self._is_singular()
+        trials = [(rows, scene.odd_values(rows), scene.without(rows)) for rows in scene.suspects()]
+        if whole and step > self._oldest:
+            rows = list(range(scene.rows))
             odd = scene.odd_values(rows, self.scene(step - 1))
-        else:
-            return None
-        if not self._is_sound_with(step, batch, briefly=bool(odd)):
-            return None
-        what = f"hold {odd[1]}" if odd else "are what sets it off"
-        message = (
-            f"These rows {what}. With them, {self._outcome()}. Without them, step {step:,} is "
-            "sound."
-        )
-        advice = _BAD_ROWS if odd else "Check these rows, and their labels."
-        names = [odd[0] if odd else "the data"]
-        return self._with_nan(
-            step, Finding("outlier-examples", "error", names, message, advice, RowSet.of(rows))
-        )
+            trials += [] if trials and odd else [(rows, odd, self.replay.batch(step - 1))]
+        for rows, odd, batch in trials:
+            if not self._is_sound_with(step, batch, briefly=bool(odd) and is_one_event):
+                continue
+            what = f"hold {odd[1]}" if odd else "are what sets it off"
+            message = (
+                f"These rows {what}. With them, {self._outcome()}. Without them, step {step:,} is "
+                "sound."
+            )
+            advice = _BAD_ROWS if odd else _OTHER_ROWS if len(rows) < scene.rows else _OTHER_BATCH
+            names, named = [odd[0] if odd else "the data"], RowSet.of(rows)
+            return self._with_nan(
+                step, Finding("outlier-examples", "error", names, message, advice, named)
+            )
+        return None
 
-    def _by_nan_rows(self, after_growth: bool) -> Verdict | None:
+    def _by_nan_rows(self) -> Verdict | None:
         if self.alarm.kind != "non-finite" or not (start := (scene := self.scene(self._end)).start):
             return None
-        if not start.positions or (start.overflow and after_growth):
+        if not start.positions or (start.overflow and self._has_grown):
             return None
-        if len(start.positions) == scene.rows:
-            other = self._end - 1 if self._end > self._oldest else None
-            if other is not None and not self._is_sound_with(
-                self._end, self.replay.batch(other), False
-            ):
-                return None
+        are_all = len(start.positions) == scene.rows and self._end > self._oldest
+        if are_all and not self._is_sound_with(self._end, self.replay.batch(self._end - 1)):
+            return None
         message = start.message
         if odd := scene.odd_values(start.positions):
             message += f" These rows hold {odd[1]}."
-        elif _attempt(scene.needs_training_mode):
+        elif _attempt(lambda: scene.is_sound_in_inference(self._end)):
             message += " In inference these rows are sound: it needs dropout or batch statistics."
+        elif _attempt(lambda: scene.is_sound_in_inference(self._oldest)):
+            message += (
+                f" With the weights of step {self._oldest:,}, the same rows are sound: training "
+                "has moved that operation's argument."
+            )
         advice = f"{_BAD_ROWS} {start.advice}" if odd else start.advice
         rows = RowSet.of(start.positions)
         return Verdict(
@@ -260,6 +281,8 @@ class Inquest(ExitStack):
             if b > _JUMP * a and b > rate
         ]
         is_sudden = bool(jumps) and jumps[-1] >= self._oldest
+        if not is_sudden and self._is_singular():  # a lower rate would only put that off
+            return None
         step = jumps[-1] if is_sudden else max(self._oldest, self._first - 1)
         message = (
             f"No row is guilty. The learning rate rose from {rate:.3g} to {now[part]:.3g} "
@@ -274,10 +297,10 @@ class Inquest(ExitStack):
     def _by_weight(self) -> Verdict | None:
         """A value that an operation cannot take, whatever the row."""
         start = self.scene(self._end).start if self.alarm.kind == "non-finite" else None
-        if not start or (start.overflow and self._first < self._end):
+        if not start or (start.overflow and self._has_grown):
             return None
         few = start.weights if len(start.weights) <= _FEW_WEIGHTS else []
-        message = f"No row is guilty. {start.message}{self._growth(few)}"
+        message = f"No row is guilty. {start.message}{self._drift(start) or self._growth()}"
         names = [start.where, *few]
         return Verdict(self._end, [Finding("non-finite", "error", names, message, start.advice)])
 
@@ -295,6 +318,10 @@ class Inquest(ExitStack):
                 finding = Finding("learning-rate", "error", ["the optimiser"], message, advice)
                 return self._with_nan(max(self._oldest, self._first - 1), finding)
         return None
+
+    def _drift(self, start: Start) -> str:
+        is_few = 0 < len(start.weights) <= _FEW_WEIGHTS and not start.overflow
+        return self._growth(start.weights) if is_few else ""
 
     def _growth(self, names: Iterable[str] = ()) -> str:
         """How these weights have moved over the run, or else the one that has grown manyfold."""

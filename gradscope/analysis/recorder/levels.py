@@ -8,7 +8,8 @@ import numpy as np
 MOST_STEPS = 2048
 _LAG, _FEW = 8, 8  # steps
 _OVER_TOP, _OVER_MEDIAN = 2, 5
-_EXTREME, _EXTREME_EARLY = 20, 1e5  # times the highest loss so far
+# Times the highest loss so far, once that rests on so many steps.
+_EXTREME = {_FEW: 20, 3: 1e3, 0: 1e5}
 _LASTING = 8
 
 
@@ -39,7 +40,7 @@ class Levels:
     def is_spike(self, losses: Sequence[float]) -> bool:
         """Given the losses from one above the bar on: whether it was extreme, or lasted."""
         heights = np.array(losses) - self.zero
-        factor = _EXTREME if self.steps >= _FEW else _EXTREME_EARLY
+        factor = next(times for steps, times in _EXTREME.items() if self.steps >= steps)
         if heights.max() > factor * max(self.top, self.floor) > 0:
             return True
         after = heights[heights.argmax() + 1 :][:_LASTING]

@@ -1,6 +1,6 @@
 """A verdict as a result, with its model and batch beside it. What cannot be written is skipped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -9,17 +9,16 @@ import numpy as np
 
 from gradscope import store
 from gradscope.analysis.clauses import seen_and_advice
-from gradscope.analysis.doctor.finding import Finding
 from gradscope.analysis.recorder import files
 from gradscope.analysis.recorder.inquest import Inquest, Verdict
-from gradscope.analysis.recorder.numbering import find_rows
+from gradscope.analysis.recorder.numbering import Guilty
 from gradscope.analysis.recorder.scene import Scene
 from gradscope.analysis.recorder.watch import Alarm
 from gradscope.analysis.samples import keep_samples
-from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.errors import GradscopeError
 from gradscope.models.failures import explained
+from gradscope.run.binding import preprocessor_of
 from gradscope.store import Stored, Writer
-from gradscope.store.layout import About
 from gradscope.store.result import edited
 from gradscope.store.sinks import save
 from gradscope.store.target import save_model
@@ -28,19 +27,25 @@ from gradscope.version import __version__
 _SAMPLES = 12
 
 
-def record(inquest: Inquest, verdict: Verdict, output: Path, data: object, samples: bool) -> Stored:
+def record(inquest: Inquest, verdict: Verdict, output: Path, samples: bool) -> Stored:
     alarm, step = inquest.alarm, verdict.step
     attrs = {"command": "failure", "versions": {"gradscope": __version__}}
     with Writer(None, rows=0, attrs=attrs, samples=samples) as writer:
         failure = {"kind": alarm.kind, "epoch": inquest.tape.taken[step].epoch, "step": step}
-        writer.record("failure", failure | {"seen_at": alarm.step})
+        writer.record("failure", failure | {"seen_at": max(alarm.step, step)})
         writer.note(*verdict.notes)
         _history(writer, inquest)
         scene, path, named = None, None, verdict.findings[0].rows.rows
         with _skipping(writer, "The batch was not examined"):
             scene = inquest.scene(step)
             keep_samples(writer, scene.setup, named[:_SAMPLES])
-        writer.record("findings", [_placed(f, scene, data, writer) for f in verdict.findings])
+        writer.record(
+            "findings",
+            [
+                f.record(None) | {"positions": f.rows.rows, "in_data": False}
+                for f in verdict.findings
+            ],
+        )
         with _skipping(writer, "Nothing was written"):
             path = files.claim(output)
         if path:
@@ -49,20 +54,48 @@ def record(inquest: Inquest, verdict: Verdict, output: Path, data: object, sampl
     return _saved(result, path) if path else result
 
 
+def guilty_rows(inquest: Inquest, verdict: Verdict) -> Guilty | None:
+    if not len(positions := verdict.findings[0].rows.rows):
+        return None
+    scene = inquest.scene(verdict.step)
+    rows, preprocessor = scene.setup.first(scene.rows), preprocessor_of(inquest.tape.model)
+    return Guilty(positions, rows.take(positions), scene.engine.signature, preprocessor)
+
+
+def numbered(result: Stored, guilty: Guilty, data: object) -> Stored:
+    """With its rows' numbers in the data. A position must never pass for one."""
+    try:
+        with explained("it failed"):
+            fields, doubts = guilty.found_in(data)
+    except GradscopeError as error:
+        why = seen_and_advice(error.message)[0]
+        fields, doubts = {"examples": []}, ["The rows were not looked up in the data: " + why]
+    return _amended(result, {}, fields | {"in_data": True}, doubts)
+
+
 def worsened(result: Stored, alarm: Alarm) -> Stored:
-    """An earlier spike, from which the run has not recovered. Its guilty step stays."""
+    """An earlier failure, from which the run has not recovered. Its guilty step stays."""
     later = "the output is constant" if alarm.kind == "collapse" else "training is NaN or infinite"
+    message = result.records["findings"][0]["message"]
+    message += f" The loss stays high, and by step {alarm.step:,} {later}."
+    failure = {"kind": alarm.kind, "seen_at": alarm.step}
+    return _amended(result, failure, {"message": message, "severity": "error"})
 
-    def edit(about: About) -> About:
-        first, *others = about.records["findings"]
-        message = f"{first['message']} The loss stays high, and by step {alarm.step:,} {later}."
-        records = {
-            "failure": about.records["failure"] | {"kind": alarm.kind, "seen_at": alarm.step},
-            "findings": [first | {"message": message, "severity": "error"}, *others],
-        }
-        return replace(about, records=about.records | records)
 
-    whole = Stored({key: array[...] for key, array in result._stored.items()}, edit(result._about))
+def _amended(
+    result: Stored,
+    failure: Mapping[str, object],
+    finding: Mapping[str, object],
+    warnings: Sequence[str] = (),
+) -> Stored:
+    """With these fields of the failure and of the first finding, in memory and in its file."""
+    about, (first, *others) = result._about, result.records["findings"]
+    records = {
+        "failure": about.records["failure"] | failure,
+        "findings": [first | finding, *others],
+    }
+    about = replace(about, records=records, warnings=[*about.warnings, *warnings])
+    whole = Stored({key: array[...] for key, array in result._stored.items()}, about)
     if result.path:
         result.close()
     return _saved(whole, result.path) if result.path else whole
@@ -95,31 +128,6 @@ def _history(writer: Writer, inquest: Inquest) -> None:
     writer.put(("history", "loss"), np.array([losses[step] for step in steps], float))
     if inquest.rates(inquest.alarm.step):
         writer.put(("history", "learning_rate"), np.array([max(inquest.rates(n)) for n in steps]))
-
-
-def _placed(
-    finding: Finding, scene: Scene | None, data: object, writer: Writer
-) -> dict[str, object]:
-    """With its rows' numbers in the data, where that was given."""
-    positions = finding.rows.rows
-    found = finding.record(None) | {"positions": positions.tolist(), "in_data": data is not None}
-    if data is None or not len(positions) or not scene:
-        return found
-    found |= {"examples": []}  # a position must not pass for a row number
-    with _skipping(writer, "The rows were not looked up in the data"):
-        rows, notes = find_rows(data, scene.engine, scene.setup.first(scene.rows).take(positions))
-        writer.note(*notes)
-        if lost := [position for position, row in zip(positions, rows, strict=True) if not row]:
-            writer.warn(
-                f"No row of the data matches position {listing(lost)} of the batch, as happens "
-                "where it is augmented or scaled on its way to `fit`."
-            )
-        pairs = sorted(zip(rows, positions.tolist(), strict=True), key=lambda pair: not pair[0])
-        known = [row for row, _ in pairs if row]
-        names = [row.name for row in known]
-        found["positions"], found["examples"] = [p for _, p in pairs], [row.row for row in known]
-        found["example_names"] = names if any(names) else None
-    return found
 
 
 def _save_pair(

@@ -12,7 +12,14 @@ import tensorflow as tf
 from gradscope.analysis.doctor.experiments.layers import redraw
 from gradscope.analysis.recorder.intake import Logs
 from gradscope.analysis.recorder.readings import LossReader
-from gradscope.analysis.recorder.tape import Snapshot, Tape, is_finite, read, variables_of
+from gradscope.analysis.recorder.tape import (
+    Snapshot,
+    Tape,
+    is_finite,
+    is_scaled_away,
+    read,
+    variables_of,
+)
 from gradscope.analysis.training.stepping import own_optimizers
 from gradscope.base.errors import GradscopeError
 from gradscope.models import dialect
@@ -73,7 +80,7 @@ class Replay:
         with explained("the step failed on a copy"), own_optimizers(self.model):
             loss = self._loss(self._step(self.batch(step) if batch is None else batch))
         finite = all(is_finite(read(own)) for _, own in self._pairs)
-        return Reading(loss, finite and math.isfinite(loss or 0))
+        return Reading(loss, finite and math.isfinite(loss or 0) and not is_scaled_away(self.model))
 
     def batch(self, step: int) -> object:
         """Keras 3 sends a missing input through its dataset as an empty Optional."""

@@ -21,6 +21,7 @@ from gradscope.run.programs import run_whole
 from gradscope.run.setup import Setup
 
 _OVER_MEDIAN, _OF_LARGEST, _ODD_VALUES = 20, 0.05, 25
+_ODD_WEIGHTS = 1000  # those of classes are seldom further apart
 
 
 class Scene:
@@ -48,25 +49,27 @@ class Scene:
         trace = OperationTrace(self.engine.objective, self._weights, feed, as_step=True, xla=xla)
         return find_start(trace(feed), self._weights)
 
-    def needs_training_mode(self) -> bool:
-        """Whether these rows are sound in inference."""
+    def is_sound_in_inference(self, step: int) -> bool:
+        """These rows, with the weights as they were before that step."""
         network = self.engine.network
         if network.settings.of == "step":
             return False
-        self._replay.seek(self.step)
+        self._replay.seek(step)
         plain = Engine(network.model, network.example, replace(network.settings, training=False))
         found = plain.as_one_batch(self._weights, self.setup.whole())
         return all(map(is_finite, (found.loss, *found.gradients.values())))
 
-    def suspects(self) -> list[int]:
-        """The positions of the rows whose gradient dwarfs the others', the largest first."""
+    def suspects(self) -> list[list[int]]:
+        """The rows whose gradient dwarfs the others', by position: the largest, and then all."""
         self._replay.seek(self.step)
         with suppress(GradscopeError):
             request = Request(self._weights, frozenset(["norms"]))
             parts = run_whole(self.engine, request, self.setup.whole()).norms.values()
             norms = np.nan_to_num(np.hypot.reduce(np.array([*parts], float)), nan=np.inf)
-            bar = max(_OVER_MEDIAN * np.median(norms), _OF_LARGEST * norms.max())
-            return [int(row) for row in np.argsort(-norms) if norms[row] >= bar]
+            wide = _OVER_MEDIAN * np.median(norms)
+            bars = max(wide, _OF_LARGEST * norms.max()), wide
+            counts = sorted({int((norms >= bar).sum()) for bar in bars})
+            return [np.argsort(-norms)[:n].tolist() for n in counts if 0 < n <= self.rows / 2]
         return []
 
     def odd_values(
@@ -79,9 +82,10 @@ class Scene:
             rest = row_sizes(arrays[key] if usual else np.delete(values, positions, axis=0))
             own = values[positions].ravel()
             extreme = own[np.abs(own).argmax()]
-            if rest.size and abs(extreme) > _ODD_VALUES * np.quantile(rest, 0.75) > 0:
+            factor = _ODD_WEIGHTS if key[0] == "sample weights" else _ODD_VALUES
+            if rest.size and abs(extreme) > factor * (usual_size := np.quantile(rest, 0.75)) > 0:
                 array = f"input '{key[1]}'" if key[0] == "input" else f"the {key[0]}"
-                return key[1], f"{extreme:.4g} in {array}, where other rows reach {rest.max():.3g}"
+                return key[1], f"{extreme:.4g} in {array}, where most stay under {usual_size:.3g}"
         return None
 
     def without(self, positions: list[int]) -> object:

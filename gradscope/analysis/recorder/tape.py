@@ -14,6 +14,7 @@ from gradscope.models.optimizers import optimizers_of, rate_variable, state_of, 
 
 WINDOW = 32  # steps from one snapshot to the next
 MOST_BYTES = 256 * 2**20  # of batches, which span three windows at most
+_LEAST_SCALE = 2.0**-16
 Rates = tuple[tf.Tensor | None, ...]  # one for each optimiser; None for a schedule
 
 
@@ -35,6 +36,12 @@ def read(variable: tf.Variable) -> tf.Tensor:
 
 def is_finite(values: tf.Tensor) -> bool:
     return not values.dtype.is_floating or bool(np.isfinite(np.asarray(values)).all())
+
+
+def is_scaled_away(model: keras.Model) -> bool:
+    """Whether the loss scaler has skipped so many steps that overflow cannot be the reason."""
+    scale = getattr(model.optimizer, "dynamic_scale", None)
+    return scale is not None and float(read(dialect.tf_variable(scale))) < _LEAST_SCALE
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Watching a run for a NaN, a spike or a collapse, at little cost to each step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import keras
@@ -12,14 +12,14 @@ from gradscope.analysis.recorder.intake import Logs
 from gradscope.analysis.recorder.levels import Levels, has_risen
 from gradscope.analysis.recorder.readings import LossReader
 from gradscope.analysis.recorder.replay import Replay
-from gradscope.analysis.recorder.tape import Logged, Snapshot, Tape, is_finite
+from gradscope.analysis.recorder.tape import Logged, Snapshot, Tape, is_finite, is_scaled_away
 from gradscope.analysis.training.stepping import own_random_state
 from gradscope.models import dialect, losses
 
 Kind = Literal["non-finite", "spike", "collapse"]
 _EVERY = 16  # calls from one reckoning of the levels to the next
 _STILL = 0.1  # of its movement in the window before: a weight that gets no more gradient
-_ONE_MISTAKE = 1.0  # of a cross-entropy
+_ONE_MISTAKE, _MOST_WEIGHT = 1.0, 1000  # of a cross-entropy, and of a class
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Watch:
             return None
         now = tape.now()
         # A ReLU can turn NaN into 0, so the loss may not show it.
-        if not all(map(is_finite, now.values.values())):
+        if not all(map(is_finite, now.values.values())) or is_scaled_away(tape.model):
             return self._alarm("non-finite", tape.step - 1, by_loss=False)
         recent = tape.losses(tape.snapshots[-1].step)
         if self._high and recent and np.median(recent) < self._high:
@@ -69,7 +69,7 @@ class Watch:
         if "collapse" not in self._told and self._has_collapsed(now):
             return self._alarm("collapse", tape.step - 1, by_loss=False)
         is_new = "spike" not in self._told
-        if since is not None and is_new and self._levels.is_spike(tape.losses(since)):
+        if since is not None and is_new and self._weighted(since).is_spike(tape.losses(since)):
             return self._alarm("spike", since)
         self.go_on(now)
         return None
@@ -85,6 +85,15 @@ class Watch:
         if not last or np.median(last) > self._levels.bar:
             self._high = self._levels.bar
         return alarm
+
+    def _weighted(self, since: int) -> Levels:
+        """One mistake on a row of a rare class counts for as much more as that row does."""
+        batches = (taken.batch for step, taken in self.tape.taken.items() if step >= since)
+        weights = [b[2] for b in batches if isinstance(b, tuple) and b[2:]]
+        most = max(
+            (np.max(w) for w in tf.nest.flatten(weights) if isinstance(w, tf.Tensor)), default=1
+        )
+        return replace(self._levels, floor=self._floor * float(np.clip(most, 1, _MOST_WEIGHT)))
 
     def _has_collapsed(self, now: Snapshot) -> bool:
         """The model is run only after the loss has risen, or once its first layer stops."""

@@ -26,13 +26,19 @@ _SHADES = " ░▒▓█"
 def summary(result: Stored) -> str:
     """For a warning."""
     finding, failure = result.records["findings"][0], result.records["failure"]
-    rows = f" Guilty: {listing(_titles(finding).values())}." if finding["positions"] else ""
+    rows = f" Guilty: {_listed(finding, 8)}." if finding["positions"] else ""
     where = f" See `gradscope show {result.path}`." if result.path else ""
     return f"{_what(failure)} {finding['message']}{rows} {finding['advice']}{where}"
 
 
 def _what(failure: Record) -> str:
     return f"{_KINDS[failure['kind']]}, from step {failure['step']:,} in epoch {failure['epoch']}."
+
+
+def _listed(finding: Record, most: int) -> str:
+    if (finding["in_data"] and finding["examples"]) or len(finding["positions"]) < 2:
+        return listing(_titles(finding).values(), most)
+    return f"positions {listing(finding['positions'], most)} of the batch"
 
 
 def _titles(finding: Record) -> dict[int, str]:
@@ -57,7 +63,7 @@ class Failure(Doctor):
     def rows_line(self, finding: Record, full: bool) -> str:
         if finding["in_data"] and finding["examples"]:
             return super().rows_line(finding, full)
-        return listing(_titles(finding).values(), len(finding["positions"]) if full else 10)
+        return _listed(finding, len(finding["positions"]) if full else 10)
 
     def pictured_rows(self, finding: Record) -> list[Record]:
         return [{"row": position, "name": title} for position, title in _titles(finding).items()]

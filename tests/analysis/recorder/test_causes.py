@@ -146,3 +146,23 @@ def test_a_failure_that_the_replay_cannot_repeat_says_so(tmp_path):
     )
     recorder, _ = fly(model, tmp_path, X, Y, callbacks=[spoil])
     assert told(recorder)[:2] == ("non-finite", 40) and "does not reproduce" in message(recorder)
+
+
+@pytest.mark.parametrize("earlier", ["one label", "all labels"])
+def test_an_earlier_rise_is_not_blamed_for_a_nan(tmp_path, earlier):
+    y = spoilt(Y, 990, 60) if earlier == "one label" else np.concatenate([Y[:320], 30 * Y[320:]])
+    model = net(logarithm, lambda: optimizers.Adam(0.003))
+    recorder, _ = fly(model, tmp_path, spoilt(X, ROW, -999), y)
+    assert told(recorder) == ("non-finite", 68, "non-finite", "own", [12])
+
+
+def test_two_huge_labels_of_unequal_size(tmp_path):
+    y = spoilt(spoilt(Y, ROW, 1e7), ROW + 1, 2e5)
+    recorder, _ = fly(net(lambda _: [layers.Dense(8)]), tmp_path, X, y)
+    assert told(recorder) == ("non-finite", 68, "outlier-examples", "output", [12, 13])
+
+
+def test_doctor_sees_a_nan_loss_that_has_a_gradient():
+    model = net()
+    model.compile("sgd", lambda y, out: ops.mean(ops.log(out - 99), -1))
+    assert gradscope.doctor(model, (X[:32], Y[:32])).records["findings"][0]["code"] == "non-finite"

@@ -131,6 +131,25 @@ def test_shuffled_weighted_named_rows_beside_other_callbacks(tmp_path):
         assert batch["sample_weight"].tolist() == [weights[label] for label in batch["y"]]
 
 
+def test_a_dataset_in_data_is_left_alone_until_training_ends(tmp_path):
+    def shuffled():
+        rows = tf.data.Dataset.from_tensor_slices((X, spoilt(Y, ROW, 300)))
+        return rows.shuffle(ROWS, seed=3).batch(BATCH)
+
+    model, rows = net(optimizer=optimizers.Adam), shuffled()
+    recorder, said = fly(model, tmp_path, rows, rows=rows, epochs=3)
+    plain = net(optimizer=optimizers.Adam)
+    plain.fit(shuffled(), epochs=3, shuffle=False, verbose=0)
+    np.testing.assert_equal(model.get_weights(), plain.get_weights())
+    assert told(recorder)[4] == [] and "other rows on each pass" in said[-1]
+
+
+def test_sample_weights_part_rows_that_are_otherwise_the_same(tmp_path):
+    x, y, weights = X.round(), X[:, :1].round(), spoilt(np.ones((ROWS, 1)), ROW, 1e9)[:, 0]
+    recorder, _ = fly(net(), tmp_path, x, y, rows=(x, y, weights), sample_weight=weights)
+    assert told(recorder)[4] == [ROW]
+
+
 def test_noise_and_skipped_steps_raise_no_alarm(tmp_path):
     heavy = Y + np.random.default_rng(0).standard_t(4, Y.shape).astype("float32")
     recorder = gradscope.FlightRecorder(tmp_path / "f.h5")
