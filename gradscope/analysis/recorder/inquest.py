@@ -192,7 +192,9 @@ class Inquest(ExitStack):
 
     def _is_singular(self) -> bool:
         """Whether the NaN comes of a value that an operation cannot take, and not of growth."""
-        start = self.alarm.kind == "non-finite" and _attempt(lambda: self.scene(self._end).start)
+        if self.alarm.kind != "non-finite":
+            return False
+        start = _attempt(lambda: self.scene(self._end).start)
         return bool(start and not start.overflow)
 
     def _by_rows(self, step: int, whole: bool = True) -> Verdict | None:
