@@ -46,6 +46,7 @@ def run_page(page):
     from gradscope.cli import main
 
     keras.backend.clear_session()  # so that layers are named as in a new process
+    sys.modules.pop("sample_models.failing.program", None)  # an earlier page has trained its model
     names = {"__name__": "__main__"}
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
         if language == "python":
