@@ -40,7 +40,13 @@ def per_example(model, x, y=None, sample_weight=None, weights=None):
         with tf.GradientTape() as tape:
             loss = example_loss(model, *row_of((x, y, sample_weight), row))
         rows.append([dense(gradient) for gradient in tape.gradient(loss, weights)])
-    return [None if column[0] is None else np.stack(column) for column in zip(*rows, strict=True)]
+    return [stacked(column) for column in zip(*rows, strict=True)]
+
+
+def stacked(gradients):
+    """A row that takes no branch with the weight has zeros."""
+    like = next((g for g in gradients if g is not None), None)
+    return None if like is None else np.stack([0 * like if g is None else g for g in gradients])
 
 
 def input_gradients(objective, x):

@@ -9,9 +9,11 @@ from gradscope.base import device
 from gradscope.engine import graphs
 from gradscope.engine.factors.terms import Scattered, Windowed
 from gradscope.engine.request import Request
+from gradscope.engine.rows.vectorize import steps_of
 from gradscope.engine.trace.plan import Plan
 
 MOST_ROWS = 512  # more is no faster, and makes the progress bar jump
+_STORING = ("TensorListPushBack", "TensorListSetItem")
 
 
 def working_bytes(plan: Plan) -> int:
@@ -19,17 +21,34 @@ def working_bytes(plan: Plan) -> int:
 
     From the tensors in the graph of one row, of which about a third are alive at once.
     """
-    row = plan.row
+    row = plan.flat
     factors = graphs.tensors_in(row.outputs)
     live = graphs.upstream(factors) & graphs.downstream(graphs.tensors_in(row.inputs))
     passing = _bytes(t for op in live if op.type not in graphs.RESHAPING_OPS for t in op.outputs)
-    # What a recurrent loop keeps for the way back is alive throughout.
-    kept = _bytes(t for op in live if op.type in graphs.CALLS for t in op.outputs)
-    return passing // 3 + kept
+    return passing // 3 + _kept_bytes(live)
+
+
+def _kept_bytes(ops: Iterable[tf.Operation], steps: int = 1) -> int:
+    """What functions and loops keep for the way back, which is alive throughout."""
+    nested = [op for op in ops if graphs.inside(op)]
+    counts = {op: steps_of(op) for op in nested if op.type in graphs.LOOPS}
+    # A backward loop is as long as some forward one.
+    steps, total = max([steps, *filter(None, counts.values())]), 0
+    for op in nested:
+        inner = graphs.inside(op)
+        if op in counts:
+            pairs = zip(inner[1].inputs, inner[1].outputs, strict=True)
+            varying = graphs.downstream(x for x, after in pairs if graphs.source(after) is not x)
+            stored = [one.inputs[-1] for one in varying if one.type in _STORING]
+            own = _bytes(x for x in stored if x.op in varying) + _kept_bytes(varying, steps)
+            total += (counts[op] or steps) * own
+        else:
+            total += _bytes(op.outputs) + sum(_kept_bytes(g.get_operations(), steps) for g in inner)
+    return total
 
 
 def batch_size(plan: Plan, request: Request) -> int:
-    results = plan.row.outputs
+    results = plan.flat.outputs
     kept = _bytes(graphs.tensors_in([results.sites, results.values, results.outputs]))
     formed = [0]  # gradients and windows that are made on the way to something smaller
     for gradient in results.gradients.values():

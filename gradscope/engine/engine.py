@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.base.spec import Batch
-from gradscope.engine import graphs
 from gradscope.engine.graphs import Traced, map_tensors, outermost, rows_of
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request, Results
@@ -49,12 +48,7 @@ class Engine:
             key = replace(request, forms=frozenset(), project=None), layout
             if key not in self._plans:
                 with explained("the gradient cannot be computed"):
-                    plan = make_plan(self.objective, request, like, self.direction)
-                    self.structure.protect(plan.row)
-                self._plans[key] = plan
-                # The loss may draw where the model does not.
-                drawn = graphs.upstream([plan.row.outputs.loss])
-                self.structure.seeded |= plan.row.inputs.index.op in drawn
+                    self._plans[key] = make_plan(self.objective, request, like, self.direction)
             self._programs[request, layout] = Program(self.objective, self._plans[key], request)
         return self._programs[request, layout]
 

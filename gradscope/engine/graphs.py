@@ -1,7 +1,7 @@
 """Tracing a function of tensors, and walking the graph that results."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import is_dataclass
@@ -28,10 +28,12 @@ RESHAPING_OPS = frozenset({"Identity", "Reshape", "ExpandDims", "Squeeze", "Ensu
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+NESTING = CALLS | LOOPS | BRANCHES
 _CUTTING = frozenset(
     {"StopGradient", "Round", "Rint", "Floor", "Ceil", "FloorDiv", "PyFunc", "PyFuncStateless"}
 )
-_LOOKUPS = frozenset({"GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd"})
+LOOKUPS = frozenset({"GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd"})
+PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 
 
 def map_tensors(function: Callable[[tf.Tensor], object], tree: Tree) -> Tree:
@@ -126,7 +128,7 @@ def _own_traces() -> Iterator[None]:
 
 def _check_lookups(results: Sequence[tf.Tensor]) -> None:
     """For an id out of range, a CPU raises an error and a GPU gives zeros."""
-    lookups = (op for op in upstream(results) if op.type in _LOOKUPS)
+    lookups = (op for op in upstream(results) if op.type in LOOKUPS)
     if checks := [ids_in_range(op) for op in sorted(lookups, key=lambda op: op.name)]:
         message = "an id is not in [0, the size of its table)"
         tf.raw_ops.Assert(condition=tf.reduce_all(checks), data=[message])
@@ -195,7 +197,7 @@ def evaluate(op: tf.Operation, inputs: Sequence[object]) -> list[np.ndarray]:
 def constant(tensor: tf.Tensor) -> np.ndarray | None:
     """The value of an axis, shape or the like. tf.get_static_value knows too few operations."""
     op, value = tensor.op, tf.get_static_value(tensor)
-    if value is not None or not op.inputs or op.op_def.is_stateful or op.type in CALLS:
+    if value is not None or not op.inputs or op.op_def.is_stateful or op.type in NESTING:
         return None if value is None else np.asarray(value)
     inputs = [constant(x) if x.dtype.is_integer else None for x in op.inputs]
     return None if any(x is None for x in inputs) else evaluate(op, inputs)[tensor.value_index]
@@ -247,9 +249,93 @@ def origin(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
+def source(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor before any `tf.identity`."""
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def is_zero(value: object) -> bool:
+    """Whether it was made as zeros."""
+    if isinstance(value, np.ndarray):
+        return not value.any()
+    if not tf.is_symbolic_tensor(value):
+        return False
+    op = cast(tf.Tensor, value).op
+    if op.type in ("Cast", "Fill", *RESHAPING_OPS):
+        return is_zero(op.inputs[op.type == "Fill"])
+    return op.type == "ZerosLike" or (op.type == "Const" and is_zero(constant(op.outputs[0])))
+
+
+def is_unrepeatable(op: tf.Operation) -> bool:
+    """It has a state that is no variable's, as tf.random's draws do."""
+    holds = op.type in NESTING or any(x.dtype == tf.resource for x in op.inputs)
+    return bool(op.op_def.is_stateful and op.outputs and not holds)
+
+
 def called(op: tf.Operation) -> tf.Graph:
     """The graph of the tf.function that this operation calls."""
-    return op.graph._get_function(op.get_attr("f").name).graph
+    return inside(op)[0]
+
+
+def inside(op: tf.Operation) -> list[tf.Graph]:
+    """A call's graph, a loop's test and body, or a branch's sides, with that for False first."""
+    if op.type not in NESTING:
+        return []
+    if op.type in CALLS | LOOPS:
+        functions = [
+            op.get_attr(name) for name in (["f"] if op.type in CALLS else ["cond", "body"])
+        ]
+    elif op.type.endswith("If"):
+        functions = [op.get_attr("else_branch"), op.get_attr("then_branch")]
+    else:
+        functions = op.get_attr("branches")
+    found = [_graph_of(op.graph, function.name) for function in functions]
+    return found if all(found) else []  # an older kind of function, as in the CTC loss, has none
+
+
+def _graph_of(graph: tf.Graph, name: str) -> tf.Graph | None:
+    while (function := graph._get_function(name)) is None:
+        graph = graph.outer_graph
+    return getattr(function, "graph", None)
+
+
+def operations(*graphs: tf.Graph) -> Iterator[tf.Operation]:
+    """Those of the graphs, and of all that they call."""
+    for graph in graphs:
+        for op in graph.get_operations():
+            yield op
+            yield from operations(*inside(op))
+
+
+def assertions(graph: tf.Graph) -> list[tf.Tensor]:
+    """What the graph asserts. tf.debugging puts an assertion that shows tensors in a branch."""
+    return [
+        op.inputs[0]
+        for op in graph.get_operations()
+        if op.type == "Assert" or (op.type == "If" and op.name.endswith("/AssertGuard"))
+    ]
+
+
+def needed(
+    tensors: Iterable[tf.Tensor], given: Container[int] = ()
+) -> dict[tf.Operation, set[int]]:
+    """The outputs, by operation, that make these tensors from those whose ids are `given`."""
+    found: dict[tf.Operation, set[int]] = {}
+    waiting = list(tensors)
+    while waiting:
+        if id(tensor := waiting.pop()) not in given:
+            if (op := tensor.op) not in found and not reads_known_shapes(op):
+                waiting.extend(op.inputs)
+            found.setdefault(op, set()).add(tensor.value_index)
+    return found
+
+
+def reads_known_shapes(op: tf.Operation) -> bool:
+    return op.type in SHAPE_OPS and all(
+        x.dtype != tf.variant and x.shape.is_fully_defined() for x in op.inputs
+    )
 
 
 def nodes(graph: tf.Graph) -> Iterator[tf.compat.v1.NodeDef]:

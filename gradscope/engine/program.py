@@ -12,7 +12,7 @@ from gradscope.engine.cpu.assembly import expanded
 from gradscope.engine.factors.reductions import reduced
 from gradscope.engine.graphs import rows_of
 from gradscope.engine.request import Request, Results
-from gradscope.engine.rows.mapping import Mapped
+from gradscope.engine.rows.mapping import FEW_ROWS, Mapped
 from gradscope.engine.trace.objectives import Objective
 from gradscope.engine.trace.plan import Plan
 from gradscope.models.failures import explained
@@ -38,8 +38,14 @@ class Program:
                 return self._compiled(feed)
             return expanded(mapped(feed))
 
+    def expect(self, rows: float) -> None:
+        """Build the graph for many rows now, if this many repay it."""
+        if rows > FEW_ROWS or self.request.project:  # whose buckets only a graph keeps
+            self._mapped.build()
+
     def compile(self, feed: Feed, most: int | None = None) -> None:
         """Get ready for many batches of these rows, or of `most`, where XLA would be faster."""
+        self._mapped.build()
         if not self._mapped.is_settled:
             self(rows_of(feed, 0, 2))
         if not self._tried_compiling and not self.why_loop:
@@ -48,6 +54,10 @@ class Program:
                 self._compiled = microbatches.compiled(
                     self.objective, self.plan, self.request, self._mapped, feed
                 )
+
+    @property
+    def is_built(self) -> bool:
+        return self._mapped.is_built
 
     @property
     def why_loop(self) -> str | None:
@@ -78,4 +88,4 @@ class Program:
     def _mapped(self) -> Mapped[Results]:
         seed = self.objective.network.settings.seed
         finish = partial(reduced, request=self.request, seed=seed, defer=device.on_cpu())
-        return Mapped(self.plan.row, self.objective.structure, finish, self.plan.run.layer_of)
+        return Mapped(self.plan.flat, self.objective.structure, finish, self.plan.run.layer_of)

@@ -7,12 +7,9 @@ from types import SimpleNamespace
 import keras
 import tensorflow as tf
 from tensorflow.python.ops import gen_random_ops
-from tensorflow.python.ops.control_flow_v2_func_graphs import (
-    ControlFlowFuncGraph,
-    WhileBodyFuncGraph,
-)
 
 from gradscope.models import dialect, private
+from gradscope.models.loops import beyond_control_flow
 from gradscope.models.shadow import Shadows
 
 Seed = Callable[[], tf.Tensor]  # gives two integers, and others each time
@@ -26,7 +23,7 @@ def seed_draws(shadows: Shadows, layers: list[keras.Layer], seed: Seed) -> None:
     def either(seeded: Draw, other: Draw) -> Draw:
         # A user's tf.function keeps its graph, which must therefore hold no tensor of ours.
         def draw(*args: object, **kwargs: object) -> tf.Tensor:
-            if _beyond_control_flow() is graph:
+            if beyond_control_flow() is graph:
                 return seeded(seed(), *args, **kwargs)
             return other(*args, **kwargs)
 
@@ -58,24 +55,6 @@ def seed_draws(shadows: Shadows, layers: list[keras.Layer], seed: Seed) -> None:
     put = partial(global_state.set_global_attribute, name)
     shadows.callback(put, global_state.get_global_attribute(name))
     put(SimpleNamespace(next=next_seed))
-
-
-def loop_counters(outermost: tf.Graph) -> list[tf.Tensor]:
-    """The step of each tf.while_loop whose body is being traced inside this graph."""
-    graph, counters = tf.compat.v1.get_default_graph(), []
-    while graph is not outermost and hasattr(graph, "outer_graph"):
-        if isinstance(graph, WhileBodyFuncGraph):
-            counters.append(tf.cast(graph.get_operations()[0].outputs[0], tf.int32))
-        graph = graph.outer_graph
-    return counters
-
-
-def _beyond_control_flow() -> tf.Graph | None:
-    """The graph of the function being traced, from inside its branches and loops too."""
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    while isinstance(graph, ControlFlowFuncGraph):
-        graph = graph.outer_graph
-    return graph
 
 
 def _state(key: tf.Tensor, generator: tf.random.Generator, delta: object) -> tf.Tensor:

@@ -13,10 +13,10 @@ import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
 from gradscope.models import dialect, losses, ports, private
-from gradscope.models.draws import loop_counters, seed_draws
+from gradscope.models.draws import seed_draws
 from gradscope.models.isolation import isolate
+from gradscope.models.loops import loop_counters, read_before_loops
 from gradscope.models.network import Network
-from gradscope.models.recurrence import Loop, replace_loop
 from gradscope.models.shadow import Shadows
 from gradscope.models.states import Tap, tap_states
 from gradscope.models.step import Taped, run_step
@@ -85,10 +85,9 @@ class Hooks:
     with_penalty: bool = False
     batch_statistics: bool = False
     own_draws: bool = False  # from the model's own seeds, as its next training step would
+    reads_once: bool = False  # a variable that a loop uses is read before the loop
     composites: bool = False  # give sparse and ragged inputs as such, where dense ones fail
-    # What runs the built-in recurrent layers' loops, and calls the tokenisers, if not Keras.
-    loop: Loop | None = None
-    tokenise: Callable[[Function, tf.Tensor], tf.Tensor] | None = None
+    tokenise: Callable[[Function, tf.Tensor], tf.Tensor] | None = None  # calls each tokeniser
     longest: int = 0  # the most positions in a row, where the model makes their number differ
     rewrites: tuple[Rewrite, ...] = ()  # for each operation of the model's that has one output
 
@@ -235,8 +234,6 @@ def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
         for name, layer in network.names.layers.items():
             if f"{name}.cell" in hooks.watched:
                 tap_states(shadows, layer, run.taps[f"{name}.cell"])
-            elif hooks.loop:
-                replace_loop(shadows, layer, hooks.loop)
             if hooks.tokenise and dialect.plain_type(layer) == "TextVectorization":
                 shadows.wrap_call(layer, hooks.tokenise)
             shadows.wrap_call(layer, partial(run.record, name, layer))
@@ -247,6 +244,8 @@ def forward(network: Network, feed: Feed, hooks: Hooks) -> Iterator[Forward]:
         isolate(shadows, network.names.everything, run, moving_statistics=moving)
         if not hooks.own_draws:
             seed_draws(shadows, network.names.everything, run.seed)
+        if hooks.reads_once:
+            read_before_loops(shadows)
         model, settings = network.model, network.settings
         with _rewriting(run.graph, hooks.rewrites):
             if settings.of == "step":

@@ -232,7 +232,9 @@ def _pair_keras3(
 def _pair_keras2(model: Any, outputs: Any, wanted: Any, weights: Any) -> list[tuple[Any, Any]]:
     from tf_keras.src.engine.compile_utils import LossesContainer
 
-    private = LossesContainer(copy.copy(wanted), weights, output_names=model.output_names)
+    # Its metrics would make variables, which a train_step that is being traced may not.
+    private = LossesContainer(copy.copy(wanted), weights, model.output_names, total_loss_mean=True)
+    private._create_metrics = lambda: None
     private.build(outputs)
     return list(zip(private._losses, private._loss_weights, strict=True))
 

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from gradscope.models import dialect
-from gradscope.models.draws import loop_counters
+from gradscope.models.loops import loop_counters
 from gradscope.models.shadow import Shadows
 
 Added = list[tuple[Callable[[object], None], object]]  # calls of `add_loss`

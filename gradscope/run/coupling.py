@@ -131,8 +131,8 @@ def _in_model(engine: Engine, feed: Feed, uneven: bool) -> Coupling | None:
     with explained("the model failed with the rows as one batch"), structure.guarded():
         traced = Traced(outputs, feed, _MODEL_ROWS)
         structure.protect(traced)
-        together, repeated = traced(different), traced(copies)
-        alone = structure.traced(Feed(last.index, last.x))
+        together, repeated = traced.unoptimised(different), traced.unoptimised(copies)
+        alone = structure.traced.unoptimised(Feed(last.index, last.x))
     square = any(
         a.shape[:2] == [_MODEL_ROWS] * 2 and c.shape[:2] == [1, 1]
         for a, c in zip(together, alone, strict=True)

@@ -28,7 +28,7 @@ def run(
     """Carry out a command: `kind(setup, **arguments)` over every batch."""
     if options["resume"] and options["output"] is None:
         raise GradscopeError("resume needs a file to carry on with. Give output= as well.")
-    if options["workers"] or options["ray"]:
+    if _is_spread(options):
         cluster.check(model, options)
     with (
         kind.set_up(model, data, options, arguments) as setup,
@@ -44,16 +44,29 @@ def run(
         writer.check_space(nbytes, job.cheaper)
         recorder = _Recorder(writer, setup, seen)
         setup.progress.start(len(setup.data), nbytes, writer.done)
-        totals = recorder.take(_steps_of(job, arguments, writer.done))
+        # Where rows go singly, the first need not go again.
+        is_known = not (writer.done or prepared or job.program.is_built or _is_spread(options))
+        steps = _after_first(job) if is_known else _steps_of(job, arguments, writer.done)
+        totals = recorder.take(steps)
         add_remarks(writer, setup)
         job.finish(writer, totals)
         return writer.commit()
 
 
 def _steps_of(job: Job, arguments: Mapping[str, object], start: int = 0) -> Steps[BatchResult]:
-    if job.setup.options["workers"] or job.setup.options["ray"]:
+    if _is_spread(job.setup.options):
         return cluster.cluster_steps(job, arguments, start)
     return job.loop.steps(job.step, data_rows(job.setup.data, start))
+
+
+def _after_first(job: Job) -> Steps[BatchResult]:
+    yield 0, 1, job.first_step
+    job.setup.progress.advance(1)
+    yield from _steps_of(job, {}, 1)
+
+
+def _is_spread(options: Options) -> bool:
+    return bool(options["workers"] or options["ray"])
 
 
 class _Recorder:

@@ -161,7 +161,6 @@ class BatchHessian(OnWeights):
         super().__init__(engine, weights)
         hooks = replace(
             engine.structure.hooks,
-            loop=None,
             tokenise=None,
             with_penalty=True,
             batch_statistics=True,

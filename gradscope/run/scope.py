@@ -1,5 +1,6 @@
 """`Scope`: the engine one batch at a time, for a training loop."""
 
+import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -265,7 +266,10 @@ class Scope:
         if program not in self._used:
             refuse_rows(engine, program.plan, feed)
             self._used.add(program)
-        elif tf.executing_eagerly() and len(feed) >= _LEAST_COMPILED_ROWS:
+            program.expect(len(feed) if tf.executing_eagerly() else math.inf)
+            return program
+        program.expect(math.inf)  # what is called twice will be called often
+        if tf.executing_eagerly() and len(feed) >= _LEAST_COMPILED_ROWS:
             with suppress(OutOfMemory):  # the plain graph can be run in parts
                 program.compile(feed, None if "full" in request.forms else program.batch_size)
         return program

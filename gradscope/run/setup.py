@@ -13,6 +13,7 @@ from gradscope.data.rows import sampled, wants_wrong
 from gradscope.engine.budget import working_bytes
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request
+from gradscope.engine.rows.mapping import FEW_ROWS
 from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
@@ -63,7 +64,7 @@ class Setup(ExitStack):
             self.opened = open_model(
                 model, code=options["code"], trust=options["trust"], optimizer=optimizer
             )
-            self.progress.stage("Tracing")
+            self.progress.stage("Tracing the model")
             self.engine = engine_for(self.opened, source, settings(options))
             signature = self.engine.signature.unchecked() if any_labels else self.engine.signature
             self.data: Data = (
@@ -126,23 +127,35 @@ class Setup(ExitStack):
             yield source.bind(replace(self.engine.signature, labels="unused"))
 
     def program(
-        self, request: Request, like: Feed | None = None, *, by_batch: bool = False
+        self,
+        request: Request,
+        like: Feed | None = None,
+        *,
+        by_batch: bool = False,
+        repeats: int = 1,
     ) -> Program:
-        """`by_batch`: the caller copes with a loss of which a single row has no share."""
-        self.progress.stage("Tracing")
+        """`by_batch`: the caller copes with a loss of which a single row has no share.
+
+        `repeats`: how often it will run each row.
+        """
+        self.progress.stage("Tracing the gradient")
         request = sized(self.engine, request, self.like(), self.feeds())
         program = self.engine.program(request, like or self.like())
         if not by_batch and (found := self.coupling(program)):
             found.refuse_rows()
-        self.progress.stage("Compiling")
-        if len(self.data) * working_bytes(program.plan) > _LONG_RUN_BYTES:
+        self.progress.stage("Preparing for many rows")
+        program.expect(rows := len(self.data) * repeats)
+        if rows > FEW_ROWS and rows * working_bytes(program.plan) > _LONG_RUN_BYTES:
+            self.progress.stage("Compiling")
             with suppress(OutOfMemory):  # the loop will find a size that fits the plain graph
                 size = self.options["batch_size"] or program.batch_size
                 program.compile(self.engine.feed(self.first(size)))
+        self.progress.stage("Computing the first row")
         return program
 
     def coupling(self, program: Program) -> Coupling | None:
         if not self._couplings:
+            self.progress.stage("Checking that the rows do not mix")
             by_row = self.engine.objective.is_by_row
             rows = _FEW_ROWS if by_row else max(_FEW_ROWS, min(_COUPLED_ROWS, program.batch_size))
             feed = self.engine.feed(self.first(rows) if by_row else self.data.spread(rows))

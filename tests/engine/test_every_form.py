@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 
 WIDTH = 24
 VECTOR, SEQUENCE, IMAGE = floats(WIDTH), floats(2, WIDTH), floats(3, 3, 8)
+VECTOR[::2, 0] = -1  # for a branch
 IDS, Y = ids(4, 60), classes()
 
 
@@ -108,6 +109,10 @@ def routed(x, w):
     return tf.tensor_scatter_nd_add(x, tf.where(chosen), tf.boolean_mask(x, chosen) @ w)
 
 
+def branching(x, w):
+    return tf.cond(x[0, 0] > 0, lambda: tf.sqrt(x[:, :1]) * x @ w, lambda: tf.tanh(x @ w) @ w)
+
+
 @tf.custom_gradient
 def mixing_backwards(x):
     return tf.identity(x), lambda g: g * (1 + tf.reduce_max(g))
@@ -160,9 +165,12 @@ CASES = {
         "rule",
     ),
     "subclass of an lstm": (SEQUENCE, named(Halved, 4), "rule"),
-    "weight norm": (VECTOR, own(lambda x, w: x @ tf.nn.l2_normalize(w, 0)), "vectorized", "Mul"),
-    "nested function": (VECTOR, own(tf.function(tf.matmul)), "vectorized", "tf.function"),
-    "own cell": (SEQUENCE, lambda: layers.RNN(Cell(), name="odd"), "loop", "odd has a loop"),
+    "weight norm": (VECTOR, own(lambda x, w: x @ tf.nn.l2_normalize(w, 0)), "rule"),
+    "masked kernel": (SEQUENCE, own(lambda x, w: x @ (w * np.tri(WIDTH, dtype="float32"))), "rule"),
+    "squashed kernel": (VECTOR, own(lambda x, w: x @ tf.tanh(w)), "vectorized", "TanhGrad"),
+    "nested function": (VECTOR, own(tf.function(tf.matmul)), "rule"),
+    "own cell": (SEQUENCE, lambda: layers.RNN(Cell(), name="odd"), "rule"),
+    "branch": (VECTOR, own(branching), "rule"),
     "routing": (VECTOR, own(routed), "loop", "odd has a shape that depends"),
 }
 
@@ -182,7 +190,8 @@ def test_every_form_matches_batches_of_one(case):
     oracle.assert_all_close(full, want)
     odd = [name for name in full if name.startswith("odd")]
     assert {scope.methods[name].partition(":")[0] for name in odd} == {method}
-    assert all(reason[0] in scope.slow[name] for name in odd) if reason else not scope.slow
+    assert all(word in scope.slow[name] for word in reason for name in odd)
+    assert reason or scope.slow == {}
     oracle.assert_all_close(scope.aggregate(*data), [g.mean(0) for g in want])
 
     compact = gradscope.per_example(model, data, store="compact", project=16, batch_size=3)
@@ -246,6 +255,12 @@ STEPS = [
     lambda h, w, v, t: tf.reshape(tf.sort(tf.reshape(h, (-1, WIDTH)), 0) @ w, tf.shape(h)),
     lambda h, w, v, t: tf.cumsum(turned(h, 0), 0) + tf.roll(h, 1, 0) * tf.reduce_max(h, (0, 1)),
     lambda h, w, v, t: tf.add_n(tf.split(tf.concat([h, turned(h, 1) ** 2], 0) @ v, 2)),
+    lambda h, w, v, t: h @ (w - v[:, :3] @ t[:3] / 3) - h @ (-v / (1 + t[0] ** 2)),
+    lambda h, w, v, t: h @ (t[0] * w / tf.norm(w, axis=0)),
+    lambda h, w, v, t: h @ (v * w) + h @ (v - tf.reduce_mean(v, 1, keepdims=True)),
+    lambda h, w, v, t: h @ tf.transpose(w / tf.norm(w)) + h @ (2 * (v * tf.sign(w))),
+    lambda h, w, v, t: tf.cond(h[0, 0, 0] > 0, lambda: h @ w, lambda: turned(h, 1) @ w @ w),
+    lambda h, w, v, t: tf.foldl(lambda h, row: tf.tanh(h @ v + row), t[:3], h),
     lambda h, w, v, t: h / tf.cast(tf.shape(h)[0], h.dtype) + tf.reduce_sum(w, 0),
 ]
 

@@ -51,10 +51,11 @@ class Inputs(AtSites):
     command = "input"
     takes: tuple[str, ...] = ()
     adds_up = False  # whether a token's score is the sum over its embedding, or else the norm
+    repeats = 1  # about how many gradients a row takes
 
     def __init__(self, setup: Setup, method: str) -> None:
         super().__init__(setup)
-        self.program = setup.program(REQUEST)
+        self.program = setup.program(REQUEST, repeats=self.repeats)
         self.sites = {place.label: place.name for place in site_shapes(self.program)}
         self.embedded = self.engine.objective.encodings.sites
         self._vocabularies = vocabularies(setup)
@@ -101,6 +102,8 @@ class TimesInput(Inputs):
 
 class Moving(Inputs):
     """The base of the methods that evaluate the model away from the data."""
+
+    repeats = 50
 
     def __init__(self, setup: Setup, method: str) -> None:
         super().__init__(setup, method)

@@ -27,7 +27,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         return
 
     def trace(feed: Feed) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        hooks = replace(objective.structure.hooks, loop=None, tokenise=None)
+        hooks = replace(objective.structure.hooks, tokenise=None)
         with forward(objective.network, feed, hooks) as run:
             loss = objective.as_one_batch(run)
         shares: dict[str, tf.Tensor] = {}

@@ -51,7 +51,7 @@ class OperationTrace:
 
     def _trace(self, feed: Feed) -> tf.Tensor:
         objective, network = self._objective, self._objective.network
-        hooks = replace(objective.structure.hooks, loop=None, tokenise=None)
+        hooks = replace(objective.structure.hooks, tokenise=None)
         if self._as_step:
             hooks = replace(hooks, with_penalty=True, batch_statistics=True, own_draws=True)
         with forward(network, feed, hooks) as run:

@@ -61,6 +61,8 @@ class Convolution:
         return self._by_position(left), self._by_position(right)
 
     def dense(self, x: tf.Tensor, g: tf.Tensor) -> tf.Tensor:
+        if tf.executing_eagerly():  # a few rows, for which nothing is worth compiling
+            return tf.stack([self.total(x[n : n + 1], g[n : n + 1]) for n in range(len(x))])
         if self._op.type == _DEPTHWISE:
             g = tf.reshape(self._images_of(g), (-1, self.positions, *self.shape[-2:]))
             x = self._padded(x)

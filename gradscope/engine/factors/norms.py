@@ -8,10 +8,11 @@ that fall short take theirs from a second sum in float64.
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, combinations_with_replacement
 
 import tensorflow as tf
 
-from gradscope.engine.factors.terms import Gradient, Outer, Scattered
+from gradscope.engine.factors.terms import Gradient, Outer, Scattered, Weighted
 
 _FEW_ENTRIES = 512  # up to here, float64 costs less than finding out whether it is needed
 _UNDERFLOW = 1e-27  # a sum this large has lost nothing that matters to squares under 1e-38
@@ -31,6 +32,9 @@ def norms(gradient: Gradient) -> tf.Tensor:
             return _checked(_gram_squares, outer.left, outer.right)
         case (Outer() as outer, Scattered() as table):
             return _checked(_tied_squares, outer.left, outer.right, table.ids, table.values)
+    if groups := [term for term in gradient.terms if isinstance(term, Weighted)]:
+        parts = [(term.outer.left, term.outer.right, term.matrix()) for term in groups]
+        return _checked(_weighted_squares, *chain(*parts))
     return _length(gradient.terms[0].dense())
 
 
@@ -78,6 +82,24 @@ def _tied_squares(
     table, table_least = _from_grams(same, _gram(values, values))
     cross = tf.reduce_sum(tf.gather(left, ids, axis=2, batch_dims=1) * _gram(right, values), (1, 2))
     return outer + table + 2 * cross, outer_least + table_least
+
+
+def _weighted_squares(*tensors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of a left factor, a right one and a matrix for each term: ⟨a ⊗ g ⊙ M, b ⊗ h ⊙ N⟩ by pairs."""
+    terms = list(zip(tensors[::3], tensors[1::3], tensors[2::3], strict=True))
+    total = least = 0.0
+    for one, other in combinations_with_replacement(terms, 2):
+        left, right = (one[n][:, :, None] * other[n][:, None] for n in (0, 1))
+        matrix = one[2] * other[2]
+        if matrix.shape.rank:
+            pairs = tf.reduce_sum(tf.tensordot(left, matrix, 1) * right, axis=3)
+        else:
+            pairs = tf.reduce_sum(left, axis=3) * tf.reduce_sum(right, axis=3)
+        total += tf.reduce_sum(pairs, axis=(1, 2)) * (1 if one is other else 2)
+        if one is other:
+            lefts, rights = (1 + tf.reduce_sum(x * x, axis=(1, 2)) for x in one[:2])
+            least += _CANCELLED * tf.linalg.trace(pairs) + _UNDERFLOW * lefts * rights
+    return total, least
 
 
 def _from_grams(left: tf.Tensor, right: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -5,12 +5,17 @@ reshaping a weight leaves its terms as they are.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
+from typing import cast
 
 import tensorflow as tf
 
 from gradscope.engine.factors.convolution import Convolution
 from gradscope.engine.graphs import Shape
+
+FEW_POSITIONS = 4  # the norm of a `Weighted` takes a product for each pair of them
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,32 @@ class Scattered:
         return Scattered(tf.where(repeats, -1, ids), values, self.size)
 
 
-Term = Dense | Outer | Windowed | Scattered
+Shared = Callable[[], tf.Tensor]  # computes a matrix that is the same for every row
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """An `Outer` times matrices, entry by entry: a mask, or the weight under its own norm."""
+
+    outer: Outer
+    by: tuple[Shared, ...]
+
+    @property
+    def sizes(self) -> Shape:
+        return self.outer.sizes
+
+    def matrix(self) -> tf.Tensor:
+        parts = (tf.cast(tf.reshape(by(), self.sizes[1:]), self.outer.left.dtype) for by in self.by)
+        return reduce(tf.multiply, parts) if self.by else tf.ones((), self.outer.left.dtype)
+
+    def dense(self) -> tf.Tensor:
+        return self.outer.dense() * self.matrix()
+
+    def total(self) -> tf.Tensor:
+        return self.outer.total() * self.matrix()
+
+
+Term = Dense | Outer | Windowed | Scattered | Weighted
 
 
 @dataclass(frozen=True)
@@ -120,16 +150,15 @@ class Gradient:
 
     def scaled(self, by: tf.Tensor) -> "Gradient":
         """Each row times its own number."""
-        terms: list[Term] = []
-        for term in self.terms:
-            part = {Dense: "value", Outer: "right", Windowed: "g", Scattered: "values"}[type(term)]
-            values = getattr(term, part)
-            factor = tf.reshape(tf.cast(by, values.dtype), [-1] + [1] * (values.shape.rank - 1))
-            terms.append(replace(term, **{part: values * factor}))
-        return Gradient(tuple(terms), self.shape)
+        return Gradient(tuple(scaled(term, by) for term in self.terms), self.shape)
 
     def simplified(self, factored: bool = False) -> "Gradient":
-        """One `Dense`, or an `Outer`, a `Scattered` or both: the cheapest, unless `factored`."""
+        """One `Dense`, or an `Outer`, a `Scattered` or both: the cheapest, unless `factored`.
+
+        Or else a `Weighted` for each matrix, where the gradient has some.
+        """
+        if not factored and (groups := self._by_matrix()):
+            return Gradient(groups, self.shape)
         products = [term for term in self.terms if isinstance(term, Outer | Windowed)]
         tables = [term for term in self.terms if isinstance(term, Scattered)]
         widths = {term.sizes[2] for term in products} | {term.values.shape[2] for term in tables}
@@ -139,12 +168,38 @@ class Gradient:
             return Gradient((Dense(self.dense()),), self.shape)
         terms: list[Term] = []
         if outers := [term.outer() if isinstance(term, Windowed) else term for term in products]:
-            lefts, rights = [term.left for term in outers], [term.right for term in outers]
-            terms.append(Outer(_joined(lefts), _joined(rights)))
+            terms.append(_stacked(outers))
         if tables:
             ids, values = [term.ids for term in tables], [term.values for term in tables]
             terms.append(Scattered(_joined(ids), _joined(values), tables[0].size))
         return Gradient(tuple(terms), self.shape)
+
+    def _by_matrix(self) -> tuple[Weighted, ...]:
+        groups: dict[tuple[Shared, ...], list[Outer]] = {}
+        for term in self.terms:
+            if not isinstance(term, Outer | Weighted):
+                return ()
+            by, outer = (term.by, term.outer) if isinstance(term, Weighted) else ((), term)
+            groups.setdefault(by, []).append(outer)
+        sizes = [outer.sizes for outers in groups.values() for outer in outers]
+        is_few = sum(size[0] for size in sizes) <= 2 * FEW_POSITIONS
+        if not (any(groups) and is_few and len({size[1:] for size in sizes}) == 1):
+            return ()
+        return tuple(Weighted(_stacked(outers), by) for by, outers in groups.items())
+
+
+def scaled(term: Term, by: tf.Tensor) -> Term:
+    """Each row times its own number."""
+    if isinstance(term, Weighted):
+        return replace(term, outer=cast(Outer, scaled(term.outer, by)))
+    part = {Dense: "value", Outer: "right", Windowed: "g", Scattered: "values"}[type(term)]
+    values = getattr(term, part)
+    factor = tf.reshape(tf.cast(by, values.dtype), [-1] + [1] * (values.shape.rank - 1))
+    return replace(term, **{part: values * factor})
+
+
+def _stacked(outers: list[Outer]) -> Outer:
+    return Outer(_joined([term.left for term in outers]), _joined([term.right for term in outers]))
 
 
 def summed_by(places: tf.Tensor, values: tf.Tensor, size: int) -> tf.Tensor:

@@ -16,8 +16,15 @@ import tensorflow as tf
 
 from gradscope.engine import graphs
 from gradscope.engine.factors.convolution import FILTER_GRADIENTS, Convolution
+from gradscope.engine.factors.einsums import subscripts
 from gradscope.engine.factors.terms import summed_by
 from gradscope.engine.graphs import Shape, remake
+
+
+class NotVectorizable(Exception):
+    def __init__(self, op: tf.Operation, what: str) -> None:
+        super().__init__(what)
+        self.op, self.what = op, what
 
 
 class Batched:
@@ -25,6 +32,10 @@ class Batched:
 
     def __init__(self, tensor: tf.Tensor, shape: Shape, count: tf.Tensor) -> None:
         self.tensor, self.shape, self.count = tensor, shape, count
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.tensor.dtype
 
     def view(self, *shape: int) -> tf.Tensor:
         same = self.tensor.shape[1:] == shape
@@ -203,13 +214,19 @@ def _strided(op: tf.Operation, *inputs: Value) -> Result:
     """StridedSlice, or its gradient, which takes a shape first and the gradient last."""
     first, *bounds = inputs[:4]
     x = inputs[4] if op.type == "StridedSliceGrad" else first
-    if not (isinstance(x, Batched) and _arrays(*bounds, *inputs[:-4])):
+    shared = not any(isinstance(bound, Batched) for bound in bounds)
+    if not (isinstance(x, Batched) and shared and _arrays(*inputs[:-4])):
+        return None
+    if not (_arrays(*bounds) or op.outputs[0].shape.is_fully_defined()):
         return None
     masks = {
         f"{name}_mask": op.get_attr(f"{name}_mask") << 1 | (name in ("begin", "end"))
         for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     }
-    bounds = [_before(n)(np.asarray(x)) for n, x in zip((0, 0, 1), bounds, strict=True)]
+    bounds = [
+        _before(n)(own) if isinstance(own, np.ndarray) else tf.pad(own, [(1, 0)], constant_values=n)
+        for n, own in zip((0, 0, 1), bounds, strict=True)
+    ]
     if op.type == "StridedSlice":
         return remake(op, [x.stacked, *bounds], **masks)
     sizes = np.asarray(first).tolist()
@@ -278,20 +295,6 @@ def _einsum(op: tf.Operation, *inputs: Value) -> Result:
     equation = f"{','.join(labels)}->{row}{''.join(n for n in target if n in sizes)}"
     result = remake(op, views, equation=equation)[0]
     return _first(inputs).holding(result, [sizes.get(label, 1) for label in target])
-
-
-def subscripts(op: tf.Operation) -> list[str]:
-    """The axes of an Einsum's inputs and of its output, with any ellipsis spelled out."""
-    equation = op.get_attr("equation").decode()
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    parts = equation.replace("->", ",").split(",")
-    ranks = [
-        len(x.shape) - len(p.replace("...", "")) for p, x in zip(parts, op.inputs, strict=False)
-    ]
-    return [
-        part.replace("...", spare[:rank][::-1])
-        for part, rank in zip(parts, [*ranks, max(ranks)], strict=True)
-    ]
 
 
 def _filter_gradient(op: tf.Operation, x: Value, _: Value, g: Value) -> Result:

@@ -5,86 +5,146 @@ gradient g at its output. The product is left undone, and carried through the re
 products that lead back to the weight. Anything else is computed as TensorFlow wrote it.
 """
 
-import math
-import string
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
 from gradscope.engine import graphs
+from gradscope.engine.factors.carrying import (
+    carried,
+    chosen,
+    is_tiny,
+    outer_of,
+    padded,
+    spread,
+    weighted,
+)
 from gradscope.engine.factors.convolution import FILTER_GRADIENTS, Convolution
-from gradscope.engine.factors.terms import Dense, Gradient, Outer, Scattered, Term, Windowed
+from gradscope.engine.factors.einsums import MATRIX_PRODUCTS, Axes, Einsum, as_einsum
+from gradscope.engine.factors.terms import (
+    Dense,
+    Gradient,
+    Outer,
+    Scattered,
+    Shared,
+    Term,
+    Windowed,
+    scaled,
+)
 from gradscope.engine.graphs import constant
-from gradscope.engine.rows.batching import subscripts
+from gradscope.engine.rows.sums import ADDING
+from gradscope.engine.rows.vectorize import recomputed
+from gradscope.engine.trace.writes import READS
 from gradscope.models.dialect import is_float
 
-_POSITION, _PART = "Z", "Y"  # labels: of a term's axis T, and of the second part of a divided axis
-_MATRIX_PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
+_OF_ACTIVATIONS = {"BiasAddGrad", "UnsortedSegmentSum", *FILTER_GRADIENTS}
+
+Terms = list[Term] | None  # None where a tensor has nothing but its own value
 
 
 class Factoring:
-    """`at_uses` holds g for each operation in which a weight meets data."""
+    """`row` is the graph's inputs. `at_uses` holds g for operations where a weight meets data."""
 
-    def __init__(self, at_uses: Sequence[tf.Tensor], dtype: tf.DType) -> None:
-        self._dtype = dtype
-        self._between = graphs.downstream(at_uses) - {g.op for g in at_uses}
-        self._found: dict[int, list[Term] | None] = {}
+    def __init__(
+        self, row: Sequence[tf.Tensor], at_uses: Iterable[tf.Tensor], dtype: tf.DType
+    ) -> None:
+        self._dtype, self._ends = dtype, {g.op for g in at_uses}
+        self._varying = graphs.downstream(row)
+        self._found: dict[int, Terms] = {}
         self._formed: dict[int, str] = {}
+        self._matrices: dict[int, Shared | None] = {}
 
     def gradient(self, tensor: tf.Tensor, shape: graphs.Shape) -> tuple[Gradient, str | None]:
         """The gradient, and what made us form it where factors would have been cheaper."""
         terms = self._terms(tensor) or [self._dense(tensor, shape)]
         return Gradient(tuple(terms), shape), self._formed.get(id(tensor))
 
-    def _terms(self, tensor: tf.Tensor) -> list[Term] | None:
-        """None where the tensor has nothing but its own value."""
+    def _terms(self, tensor: tf.Tensor) -> Terms:
         op = tensor.op
-        if op not in self._between or not tensor.dtype.is_floating:
+        if not (self._is_open(op) and tensor.dtype.is_floating):
             return None
         if id(tensor) not in self._found:
-            einsum = _as_einsum(op, self._between)
+            einsum = as_einsum(op, self._is_open)
             inputs = einsum.operands if einsum else list(op.inputs)
             inputs = [inputs[tensor.value_index]] if op.type == "IdentityN" else inputs
-            given = [self._terms(x) for x in inputs]
-            known = all(x.shape.is_fully_defined() for x in [*inputs, tensor] if is_float(x))
-            terms = (
-                None if not known else self._einsum(einsum) if einsum else self._match(op, given)
-            )
+            given = [self._terms(x) for x in inputs] if self._passes(op, inputs) else []
+            given = given or [None] * len(inputs)
+            terms = None
+            if all(x.shape.is_fully_defined() for x in [*inputs, tensor] if is_float(x)):
+                terms = self._einsum(einsum, given) if einsum else self._match(op, given)
+                terms = terms or (None if einsum else self._remade(op, given))
             self._found[id(tensor)] = terms
             causes = [self._formed[id(x)] for x in inputs if id(x) in self._formed]
-            if terms is None and any(_is_tiny(term) for part in given for term in part or ()):
+            if terms is None and any(is_tiny(term) for part in given for term in part or ()):
                 causes.append(f"its gradient passes through the operation {op.type}")
-            if op.type in graphs.CALLS and not _convolves(op):
-                causes.append("it is used inside a tf.function of its own")
+            if _hides_factors(tensor):
+                kind = "loop" if op.type in graphs.LOOPS else "branch or a tf.function"
+                causes.append(f"its gradient is formed inside a {kind}")
             if causes:
                 self._formed[id(tensor)] = causes[0]
         return self._found[id(tensor)]
 
-    def _match(self, op: tf.Operation, given: list[list[Term] | None]) -> list[Term] | None:
+    def _is_open(self, op: tf.Operation) -> bool:
+        return op in self._varying and op not in self._ends
+
+    def _passes(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> bool:
+        """Whether the gradient was a weight's before this operation too, and not g or a."""
+        varying = [x for x in inputs if x.op in self._varying and x.shape.num_elements() != 1]
+        is_sum = op.type in ADDING or (op.type == "SelectV2" and not inputs[0].shape.rank)
+        return is_sum or (len(varying) < 2 and op.type not in _OF_ACTIVATIONS)
+
+    def _match(self, op: tf.Operation, given: list[Terms]) -> Terms:
+        result = op.outputs[0]
         if op.type in graphs.RESHAPING_OPS or op.type in ("Cast", "IdentityN"):
             return given[0]
-        if op.type in ("AddN", "AddV2") and any(given):
-            if any(x.shape != op.outputs[0].shape for x in op.inputs):
-                return None
-            pairs = zip(given, op.inputs, strict=True)
-            return [term for terms, x in pairs for term in terms or [self._dense(x, x.shape)]]
+        if op.type in ("AddN", "AddV2", "Neg", "Sub", "SelectV2"):
+            return self._sum(op, given)
+        if op.type in ("RealDiv", "DivNoNan") and given[0]:
+            inverse = graphs.remake(op, [tf.ones((), result.dtype), op.inputs[1]])[0]
+            if op.inputs[1].op in self._varying:
+                self._varying.add(inverse.op)
+            return self._einsum(Einsum.product(op.inputs[0], inverse), [given[0], None])
+        if op.type in ("BroadcastTo", "Tile") and given[0] and _is_vector(given[0]):
+            both = Einsum.product(self._value(op.inputs[0], given[0], self._dtype), result)
+            return [term] if (term := spread(*map(Axes.of, both.operands, both.labels))) else None
         if op.type in FILTER_GRADIENTS and (convolution := Convolution.of(op)):
             x, g = (self._cast(op.inputs[n])[None] for n in (0, 2))
             return [Windowed(x, g, convolution)] if convolution.is_plain else None
         if op.type == "UnsortedSegmentSum" and op.inputs[1].shape.is_fully_defined():
-            return [self._scattered(op.inputs[1], op.inputs[0], op.outputs[0].shape)]
+            return [self._scattered(op.inputs[1], op.inputs[0], result.shape)]
         if op.type in ("Pad", "StridedSliceGrad"):
             return self._slice(op)
         if op.type == "ConcatV2" and (axis := constant(op.inputs[-1])) is not None:
             starts = np.cumsum([0, *(x.shape[int(axis)] for x in op.inputs[:-2])])
             parts = [
-                _padded(terms, x.shape, np.eye(2, dtype=int)[axis % 2] * start, op.outputs[0].shape)
+                padded(terms, x.shape, np.eye(2, dtype=int)[axis % 2] * start, result.shape)
                 for terms, x, start in zip(given, op.inputs, starts, strict=False)
             ]
             return [term for part in parts for term in part or ()] if all(parts) else None
         return None
+
+    def _sum(self, op: tf.Operation, given: list[Terms]) -> Terms:
+        """Or a difference, or the choice between a branch's two sides."""
+        is_choice, last = op.type == "SelectV2", len(op.inputs) - 1
+        if not any(given) or (is_choice and op.inputs[0].shape.rank):
+            return None
+        found: list[Term] = []
+        for place, (terms, x) in list(enumerate(zip(given, op.inputs, strict=True)))[is_choice:]:
+            if graphs.is_zero(x):
+                continue
+            if x.shape != op.outputs[0].shape:
+                return None
+            for term in terms or [self._dense(x, x.shape)]:
+                if is_choice:
+                    found.append(chosen(term, ~op.inputs[0] if place == last else op.inputs[0]))
+                elif op.type in ("Neg", "Sub") and place == last:
+                    found.append(scaled(term, tf.constant(-1)))
+                else:
+                    found.append(term)
+        return found
 
     def _slice(self, op: tf.Operation) -> list[Term] | None:
         """The gradient of a block of the weight: some columns, or a table's first positions."""
@@ -101,7 +161,7 @@ class Factoring:
             pairs = zip([*begins, *[0] * shape.rank], shape, strict=False)
             starts = np.array([slice(begin, None).indices(size)[0] for begin, size in pairs])
         if terms := self._terms(g):
-            return _padded(terms, g.shape, starts, shape)
+            return padded(terms, g.shape, starts, shape)
         if g.shape[1:] != shape[1:] or g.shape == shape:
             return None
         return [self._scattered(tf.range(starts[0], starts[0] + g.shape[0]), g, shape)]
@@ -113,18 +173,53 @@ class Factoring:
         inside = tf.clip_by_value(ids, 0, shape[0] - 1)
         return Scattered(inside, tf.where(tf.expand_dims(inside == ids, 2), values, 0), shape[0])
 
-    def _einsum(self, einsum: "_Einsum") -> list[Term] | None:
+    def _einsum(self, einsum: Einsum, given: list[Terms]) -> Terms:
         """A product, transpose or sum: of a and g, or of terms and one more tensor."""
-        operands = list(map(_Axes.of, einsum.operands, einsum.labels))
+        operands = list(map(Axes.of, einsum.operands, einsum.labels))
         target = "".join(n for n in einsum.target if any(n in x.labels for x in operands))
-        lazy = [x for x in operands if self._terms(x.tensor)]
-        others = [replace(x, tensor=self._cast(x.tensor)) for x in operands if x not in lazy]
+        lazy = [(x, terms) for x, terms in zip(operands, given, strict=True) if terms]
+        plain = [x for x, terms in zip(operands, given, strict=True) if not terms]
+        others = [replace(x, tensor=self._cast(x.tensor)) for x in plain]
         if not lazy and einsum.kind != "Mul" and len(others) == 2:
-            return [outer] if (outer := _outer(others[0], others[1], target)) else None
+            return [outer] if (outer := outer_of(others[0], others[1], target)) else None
         if len(lazy) != 1:
             return None
-        terms = [_carried(t, lazy[0], others, target) for t in self._terms(lazy[0].tensor) or ()]
-        return [term for term in terms if term] if all(terms) else None
+        [(whole, terms)], found = lazy, []
+        is_matrix = einsum.kind == "Mul" and len(others[0].sizes) == 2
+        by = self._matrix(plain[0].tensor) if is_matrix else None
+        if by and _is_vector(terms):
+            terms = [Dense(self._value(whole.tensor, terms, self._dtype))]
+        for term in terms:
+            found.append(
+                (by and weighted(term, whole, others[0], by))
+                or carried(term, whole, others, target)
+            )
+        return [term for term in found if term] if all(found) else None
+
+    def _remade(self, op: tf.Operation, given: list[Terms]) -> Terms:
+        """TensorFlow's own value for a vector may come from a gradient that we never form."""
+        if not any(given) or not all(_is_vector(terms) for terms in given if terms):
+            return None
+        if len(op.outputs) > 1 or op.op_def.is_stateful or graphs.inside(op):
+            return None
+        pairs = zip(op.inputs, given, strict=True)
+        inputs = [self._value(x, terms, x.dtype) if terms else x for x, terms in pairs]
+        return [self._dense(graphs.remake(op, inputs)[0], op.outputs[0].shape)]
+
+    def _matrix(self, tensor: tf.Tensor) -> Shared | None:
+        """If it comes from constants, and from variables that nothing assigns to."""
+        tensor = graphs.source(tensor)
+        if id(tensor) not in self._matrices:
+            steps = graphs.needed([tensor])
+            handles = [x for op in steps for x in op.outputs if x.dtype == tf.resource]
+            is_fixed = all(user.type in READS for x in handles for user in x.consumers())
+            varies = any(op in self._varying or graphs.is_unrepeatable(op) for op in steps)
+            is_shared = is_fixed and not varies and not any(map(graphs.inside, steps))
+            self._matrices[id(tensor)] = partial(recomputed, tensor) if is_shared else None
+        return self._matrices[id(tensor)]
+
+    def _value(self, like: tf.Tensor, terms: list[Term], dtype: tf.DType) -> tf.Tensor:
+        return tf.cast(Gradient(tuple(terms), tuple(like.shape)).dense()[0], dtype)
 
     def _dense(self, tensor: tf.Tensor, shape: Sequence[int]) -> Dense:
         return Dense(tf.reshape(self._cast(tensor), (1, *shape)))
@@ -133,187 +228,22 @@ class Factoring:
         return tf.cast(tensor, self._dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class _Axes:
-    """A tensor with a label for each axis. Axes of size 1 are left out, so they broadcast."""
-
-    tensor: tf.Tensor
-    sizes: dict[str, int]
-
-    @classmethod
-    def of(cls, tensor: tf.Tensor, labels: str) -> "_Axes":
-        pairs = zip(labels, tensor.shape, strict=True)
-        return cls(tensor, {label: size for label, size in pairs if size != 1})
-
-    @property
-    def labels(self) -> str:
-        return "".join(self.sizes)
-
-    def divided(self, label: str, first: int) -> "_Axes":
-        """With one axis as two, of which the first has this size."""
-        sizes: dict[str, int] = {}
-        for own, size in self.sizes.items():
-            sizes |= {own: first, _PART: size // first} if own == label else {own: size}
-        return replace(self, sizes=sizes)
-
-    def squeezed(self) -> tf.Tensor:
-        return tf.reshape(self.tensor, list(self.sizes.values()))
-
-    def matrix(self, rows: str, columns: str) -> tf.Tensor:
-        """(1, rows, columns), summed over any other axis."""
-        order = rows + columns + "".join(n for n in self.labels if n not in rows + columns)
-        sizes = [math.prod(self.sizes[label] for label in part) for part in (rows, columns)]
-        moved = self.tensor
-        if order != self.labels:
-            moved = tf.transpose(self.squeezed(), [self.labels.index(label) for label in order])
-        if len(order) > len(rows + columns):
-            moved = tf.reduce_sum(tf.reshape(moved, (*sizes, -1)), axis=2)
-        return tf.reshape(moved, (1, *sizes))
-
-    def times(self, others: Sequence["_Axes"], kept: str) -> "_Axes":
-        """The product with none or one other, summed over the axes that are not `kept`."""
-        if not others:
-            return self
-        other = others[0]
-        sizes = {n: size for n, size in (self.sizes | other.sizes).items() if n in kept}
-        if not other.sizes:
-            return replace(self, tensor=self.tensor * tf.reshape(other.tensor, ()))
-        equation = f"{self.labels},{other.labels}->{''.join(sizes)}"
-        return _Axes(tf.einsum(equation, self.squeezed(), other.squeezed()), sizes)
+def _hides_factors(tensor: tf.Tensor) -> bool:
+    """Whether it comes out of another graph, where it is a product of much smaller tensors."""
+    size = tensor.shape.num_elements()
+    for graph in graphs.inside(tensor.op)[tensor.op.type in graphs.LOOPS :]:
+        for op, numbers in graphs.needed([graph.outputs[tensor.value_index]]).items():
+            sizes = [x.shape.num_elements() or 0 for x in (*op.inputs, op.outputs[0])]
+            if op.type in MATRIX_PRODUCTS and 4 * sum(sizes[:-1]) < sizes[-1] == size:
+                return True
+            inner = (op.outputs[n] for n in numbers)
+            if any(x.shape.num_elements() == size and _hides_factors(x) for x in inner):
+                return True
+    return False
 
 
-def _split(first: str, second: str, target: str) -> tuple[str, str] | None:
-    """The target's labels as those of one operand followed by those of the other, if they are."""
-    own = ["".join(label for label in target if label in labels) for labels in (first, second)]
-    return (own[0], own[1]) if target in (own[0] + own[1], own[1] + own[0]) else None
-
-
-def _outer(a: _Axes, b: _Axes, target: str) -> Outer | None:
-    if (split := _split(a.labels, b.labels, target)) is None:
-        return None
-    positions = "".join(label for label in a.labels if label in b.labels)
-    left, right = a.matrix(positions, split[0]), b.matrix(positions, split[1])
-    return Outer(left, right) if target == "".join(split) else Outer(right, left)
-
-
-def _carried(term: Term, whole: _Axes, others: list[_Axes], target: str) -> Term | None:
-    """The term of an einsum's result, from a term of its operand `whole`."""
-    if isinstance(term, Dense):
-        value = replace(whole, tensor=term.value).times(others, target)
-        return Dense(value.matrix("", target))
-    if isinstance(term, Scattered):
-        return _carried_table(term, whole, others, target)
-    term = term.outer() if isinstance(term, Windowed) else term
-    positions, inputs, _ = term.sizes
-    before = 1
-    for label, size in whole.sizes.items():
-        if before < inputs < before * size and not (inputs % before or before * size % inputs):
-            # A reshape has joined an axis of the left factor to one of the right.
-            whole, *others = (x.divided(label, inputs // before) for x in (whole, *others))
-            target = target.replace(label, label + _PART)
-        before *= size
-    items = list(whole.sizes.items())
-    cuts = [n for n in range(len(items) + 1) if math.prod(dict(items[:n]).values()) == inputs]
-    if not cuts:
-        return None
-    first = {_POSITION: positions} if positions > 1 else {}
-    left = _Axes(term.left, first | dict(items[: cuts[0]]))
-    right = _Axes(term.right, first | dict(items[cuts[0] :]))
-    extra = others[0].sizes if others else {}
-
-    def grown(side: _Axes, rest: _Axes) -> dict[str, int]:
-        return {n: s for n, s in (side.sizes | extra).items() if n in target or n in rest.sizes}
-
-    # The other operand joins one side: whichever ends smaller, of those that leave two factors.
-    choices = [(left, right), (right, left)]
-    choices = [pair for pair in choices if _split("".join(grown(*pair)), pair[1].labels, target)]
-    if not choices:
-        return None
-    side, rest = min(choices, key=lambda pair: math.prod(grown(*pair).values()))
-    return _outer(side.times(others, target + rest.labels), rest, target)
-
-
-def _carried_table(term: Scattered, whole: _Axes, others: list[_Axes], target: str) -> Term | None:
-    (word, size), *rest = list(whole.sizes.items()) or [("", 0)]
-    if size != term.size:
-        return None
-    first = {_POSITION: term.ids.shape[1]} if term.ids.shape[1] > 1 else {}
-    values = _Axes(term.values, first | dict(rest))
-    if others and word in others[0].sizes:
-        remaining = {label: size for label, size in others[0].sizes.items() if label != word}
-        table = others[0].matrix(word, "".join(remaining))[0]
-        others = [_Axes(tf.gather(table, term.ids), first | remaining)]
-        if word not in target:
-            return _outer(others[0], values, target)
-    if target[:1] != word:
-        return None
-    product = values.times(others, _POSITION + target)
-    return replace(term, values=product.matrix("".join(first), target[1:]))
-
-
-@dataclass(frozen=True)
-class _Einsum:
-    kind: str
-    operands: list[tf.Tensor]
-    labels: list[str]
-    target: str
-
-
-def _as_einsum(op: tf.Operation, open_to: Container[tf.Operation]) -> _Einsum | None:
-    ranks, operands = [x.shape.rank for x in op.inputs], list(op.inputs)
-    if op.type not in (*_MATRIX_PRODUCTS, "Mul", "Sum", "Transpose") or None in ranks:
-        return None
-    axes = string.ascii_lowercase[: max(ranks)][::-1]
-
-    def last(count: int) -> str:
-        return axes[len(axes) - count :]
-
-    if op.type == "Einsum":
-        *labels, target = subscripts(op)
-        plain = all(len({*own, _POSITION, _PART}) == len(own) + 2 for own in [*labels, target])
-        return _Einsum(op.type, operands, labels, target) if plain else None
-    if op.type in _MATRIX_PRODUCTS:
-        flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
-        a, b = "KI" if op.get_attr(flags[0]) else "IK", "OK" if op.get_attr(flags[1]) else "KO"
-        labels = [last(ranks[0] - 2) + a, last(ranks[1] - 2) + b]
-        return _Einsum(op.type, operands, labels, last(max(ranks) - 2) + "IO")
-    if op.type == "Mul":
-        return _Einsum(op.type, operands, [last(rank) for rank in ranks], axes)
-    if (given := constant(op.inputs[1])) is None:
-        return None
-    found = _Einsum(op.type, operands[:1], [last(ranks[0])], last(ranks[0]))
-    inner = operands[0].op
-    if op.type == "Sum" and inner.type in _MATRIX_PRODUCTS and inner in open_to:
-        # A product that is summed over a batch axis has two factors only as a whole.
-        found = _as_einsum(inner, open_to) or found
-    chosen = "".join(found.target[axis] for axis in given.ravel())
-    if op.type == "Sum":
-        chosen = "".join(label for label in found.target if label not in chosen)
-    return replace(found, target=chosen)
-
-
-def _padded(
-    terms: list[Term] | None, block: tf.TensorShape, starts: np.ndarray, shape: tf.TensorShape
-) -> list[Term] | None:
-    """The terms of a block of a matrix, as terms of the matrix."""
-    found: list[Term] = []
-    for term in terms or ():
-        if not (isinstance(term, Outer) and block == term.sizes[1:] and _is_tiny(term)):
-            return None
-        axes = zip((term.left, term.right), starts.tolist(), shape, strict=True)
-        parts = (tf.pad(x, [(0, 0), (0, 0), (at, size - at - x.shape[2])]) for x, at, size in axes)
-        found.append(Outer(*parts))
-    return found or None
-
-
-def _is_tiny(term: Term) -> bool:
-    """Whether forming the term would cost several times what its factors do."""
-    if not isinstance(term, Outer | Windowed):
-        return isinstance(term, Scattered) and 4 * term.ids.shape[1] < term.size
-    positions, inputs, outputs = term.sizes
-    return 4 * positions * (inputs + outputs) < inputs * outputs
-
-
-def _convolves(op: tf.Operation) -> bool:
-    """Keras puts a grouped convolution in a tf.function, where it meets its rule all the same."""
-    return any(inner.type in FILTER_GRADIENTS for inner in graphs.called(op).get_operations())
+def _is_vector(terms: list[Term]) -> bool:
+    return all(
+        1 in term.sizes[1:] if isinstance(term, Outer) else isinstance(term, Dense)
+        for term in terms
+    )

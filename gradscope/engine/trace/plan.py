@@ -12,10 +12,10 @@ from gradscope.engine.curvature import products as curvature
 from gradscope.engine.factors.terms import Gradient
 from gradscope.engine.graphs import Traced
 from gradscope.engine.request import Place, Request, Results
-from gradscope.engine.rows.vectorize import rowwise_ops
 from gradscope.engine.trace import reasons
 from gradscope.engine.trace.backward import backward
 from gradscope.engine.trace.factoring import Factoring
+from gradscope.engine.trace.flattening import Expressions, flatten
 from gradscope.engine.trace.objectives import ClassScore, Objective
 from gradscope.engine.trace.sites import Site, find_sites, hooks_for
 from gradscope.models.dialect import is_float
@@ -37,12 +37,13 @@ class Plan:
     row: Traced[Feed, Results]  # every tensor that it takes or gives has a first axis of 1
     run: Forward
     remarks: Remarks
+    flat: Traced[Feed, Results]  # the same, without the nesting that hides factors
 
 
 def make_plan(
     objective: Objective, request: Request, like: Feed, direction: curvature.Direction
 ) -> Plan:
-    runs, remarks = [], Remarks()
+    runs, remarks, expressions = [], Remarks(), Expressions()
 
     def one_row(feed: Feed) -> Results:
         with forward(objective.network, feed, hooks_for(objective, request, feed)) as run:
@@ -58,7 +59,7 @@ def make_plan(
         for task in objective.tasks(run, loss if part is None else part, request.weights):
             with curvature.twice_differentiable() if request.curvature else nullcontext():
                 found |= _at_weights(
-                    run, _curved(run, objective, request, task, direction), remarks
+                    run, _curved(run, objective, request, task, direction), remarks, expressions
                 )
         gradients = {name: found[name] for name in request.weights if name in found}
         for name in request.weights:
@@ -69,7 +70,12 @@ def make_plan(
         at_sites = _at_sites(run, sites, values, remarks)
         return replace(results, loss=loss, gradients=gradients, sites=at_sites, clip=feed.clip)
 
-    return Plan(Traced(one_row, like, rows=1), runs[-1], remarks)
+    row, structure = Traced(one_row, like, rows=1), objective.structure
+    structure.protect(row)
+    # The loss may draw where the model does not.
+    structure.seeded |= row.inputs.index.op in graphs.upstream([row.outputs.loss])
+    flat, formed = flatten(row, expressions, structure, like) or (row, remarks.formed)
+    return Plan(row, runs[-1], replace(remarks, formed=formed), flat)
 
 
 def _curved(
@@ -91,7 +97,9 @@ def _curved(
     return task
 
 
-def _at_weights(run: Forward, task: GradientTask, remarks: Remarks) -> dict[str, Gradient]:
+def _at_weights(
+    run: Forward, task: GradientTask, remarks: Remarks, expressions: Expressions
+) -> dict[str, Gradient]:
     weights, names, loss = run.network.names.weights, task.weights, task.loss
     handles = [graphs.handle_of(weights[name].variable) for name in names]
     if not handles:
@@ -104,13 +112,14 @@ def _at_weights(run: Forward, task: GradientTask, remarks: Remarks) -> dict[str,
     remarks.sparse.update(n for n, g in zip(names, found, strict=False) if _is_slices(g))
     at_weights = [None if g is None else tf.convert_to_tensor(g) for g in found[: len(names)]]
     at_uses = [g.values if _is_slices(g) else g for g in found[len(names) :] if g is not None]
-    at_uses += [op.outputs[0] for op in rowwise_ops(run.graph)]
+    expressions.at_uses.extend(at_uses)
 
-    factoring, gradients = Factoring(at_uses, run.network.dtype), {}
+    factoring, gradients = Factoring(graphs.tensors_in(run.feed), at_uses, run.network.dtype), {}
     for name, handle, tensor in zip(names, handles, at_weights, strict=True):
         if tensor is None:
             remarks.no_gradient[name] = reasons.why_none(run, [handle], loss, task.tape)
             continue
+        expressions.at_weights[name] = tensor
         gradients[name], cause = factoring.gradient(tensor, weights[name].shape)
         if cause:
             remarks.formed[name] = cause

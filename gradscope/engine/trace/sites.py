@@ -65,8 +65,9 @@ def hooks_for(objective: Objective, request: Request, feed: Feed) -> Hooks:
             if n in feed.embedded
         },
         encoders=lookups,
-        # Our recurrent loops have a first derivative only.
-        loop=None if request.curvature in ("hessian", "ggn") else structure.hooks.loop,
+        # A step's own tape would not see the reading.
+        reads_once=request.curvature in ("hessian", "ggn")
+        and not (structure.written or structure.run.step),
         longest=max((size for _, shape in request.sizes for size in shape[1:2]), default=0),
     )
     rewrites = [holding(objective.network, feed, hooks, lookups)] if feed.real else []

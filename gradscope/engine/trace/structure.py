@@ -13,7 +13,6 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.spec import Input
 from gradscope.engine import graphs
 from gradscope.engine.graphs import Out, Traced
-from gradscope.engine.rows import recurrent
 from gradscope.engine.rows.vectorize import rowwise
 from gradscope.engine.trace.endings import ending
 from gradscope.engine.trace.writes import Writes, run_on_copies
@@ -38,7 +37,6 @@ _UNSEEDED_OPS = {
     "RngReadAndSkip",
     "TruncatedNormal",
 }
-_PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 
 class Structure:
@@ -48,9 +46,7 @@ class Structure:
         self.op_types: set[str] = set()
         self._assigned: dict[int, tf.Variable] = {}
         self.written = False  # whether a result depends on an assignment, so rows go one by one
-        # For every pass over one row. A step's own tape cannot follow our recurrent loops.
-        loop = None if network.settings.of == "step" else recurrent.run
-        self.hooks = Hooks(loop=loop, tokenise=_tokenise)
+        self.hooks = Hooks(tokenise=_tokenise)  # for every pass over one row
         declared = ports.declared_inputs(network.model)
         if declared is None:
             arrays = ports.flatten_example(network.example)
@@ -59,7 +55,7 @@ class Structure:
         else:
             inputs, shapes = list(declared), [np.shape(array)[1:] for array in network.example]
 
-        what = "the model's train_step" if loop is None else "the model"
+        what = "the model's train_step" if network.settings.of == "step" else "the model"
         with explained(f"{what} cannot run on rows of shape {', '.join(map(str, shapes))}"):
             try:
                 self.run = self._trace(inputs, shapes)
@@ -137,7 +133,7 @@ class Structure:
     def protect(self, traced: Traced[Feed, Out]) -> Writes:
         """Have a trace of the model assign only to copies, and note what it does."""
         writes, results = run_on_copies(traced), graphs.tensors_in(traced.outputs)
-        self.op_types |= writes.op_types & (_UNSEEDED_OPS | _PYTHON_OPS)
+        self.op_types |= writes.op_types & (_UNSEEDED_OPS | graphs.PYTHON_OPS)
         self.written |= writes.reach(results)
         self._assigned |= {id(v): v for v in traced.graph.variables if writes.assigns(v)}
         return writes
@@ -145,7 +141,7 @@ class Structure:
     @contextmanager
     def undone(self) -> Iterator[list[tf.Variable]]:
         """Put back, and list, the variables that change although the model is not to."""
-        python, training = self.op_types & _PYTHON_OPS, self.network.settings.training
+        python, training = self.op_types & graphs.PYTHON_OPS, self.network.settings.training
         weights = self.network.names.weights.values()
         variables = [w.variable for w in weights if python or (training and w.is_state)]
         watched = self._assigned | {id(variable): variable for variable in variables}
@@ -164,7 +160,7 @@ class Structure:
         """Around each run: use full precision, and undo what `protect` has not prevented."""
         with self.undone() as changed, device.full_precision():
             yield
-        if changed and self.op_types & _PYTHON_OPS:
+        if changed and self.op_types & graphs.PYTHON_OPS:
             raise GradscopeError(
                 "the model assigns to a weight inside a tf.py_function, so one row would see what "
                 "another wrote.\nAssign to it outside the py_function."

@@ -12,7 +12,7 @@ from gradscope.engine import graphs
 from gradscope.engine.graphs import Out, Traced, Tree
 
 # Any other operation that takes a resource is held to change it.
-_READS = {
+READS = {
     "LookupTableExportV2",
     "LookupTableFindV2",
     "LookupTableSizeV2",
@@ -39,7 +39,7 @@ class Writes:
         self._writers: dict[int, list[tf.Operation]] = {}
         for op in operations if any(map(_writes, self.op_types)) else ():
             # Which variable a branch, a loop or a function assigns to is not followed.
-            hides = nested and op.type in graphs.CALLS | graphs.LOOPS | graphs.BRANCHES
+            hides = nested and op.type in graphs.NESTING
             for handle in (_source(x) for x in op.inputs if x.dtype == tf.resource):
                 if hides or _writes(op.type):
                     self._writers.setdefault(id(handle), []).append(op)
@@ -110,5 +110,5 @@ def _source(handle: tf.Tensor) -> tf.Tensor:
 @cache
 def _writes(kind: str) -> bool:
     definition = op_def_registry.get(kind)  # a function has none, and its body is read too
-    arguments = definition.input_arg if definition and kind not in _READS else ()
+    arguments = definition.input_arg if definition and kind not in READS else ()
     return any(argument.type == tf.resource.as_datatype_enum for argument in arguments)

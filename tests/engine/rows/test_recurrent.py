@@ -24,7 +24,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_dropout_takes_the_rule(name):
-    """A batch of one under reduction="batch" runs Keras's loop, with that row's seeds."""
+    """A batch of one under reduction="batch" is a plain tape, with that row's seeds."""
     model = classifier(X, lambda L, x: LAYERS[name](L)(x))
     scope = gradscope.Scope(model, training=True)
     got = scope.per_example(X, Y)
@@ -36,11 +36,12 @@ def test_dropout_takes_the_rule(name):
     assert not np.allclose(next(iter(got.values())), plain, atol=1e-3)
 
 
-def test_dropout_in_keras_2_silences_whole_features():
+def test_dropout_in_keras_2_is_that_of_its_own_loop():
     model = classifier(X, lambda L, x: L.LSTM(4, dropout=0.5, name="rnn")(x), tf_keras)
     scope = gradscope.Scope(model, training=True)
     got = scope.per_example(X, Y)
-    kept = np.any(got["rnn.kernel"], axis=2)[:, None]
+    [at_input] = gradscope.Scope(model, training=True).input_gradients(X, Y).values()
+    kept = at_input.numpy() != 0
     assert 0 < kept.mean() < 1 and not scope.slow
     oracle.assert_all_close(got, oracle.per_example(model, X * kept * 2, Y))
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from gradscope.engine.graphs import Traced
 from gradscope.engine.rows import batching, vectorize
-from gradscope.engine.rows.vectorize import NotVectorizable, vectorized
+from gradscope.engine.rows.vectorize import vectorized
 from tests import oracle
 from tests.engine.rows.operations import TABLES, X
 
@@ -89,8 +89,3 @@ def test_a_segment_past_the_last_never_reaches_the_next_row():
     row = Traced(lambda x: summed(x)[None], rows, rows=1)
     with pytest.raises(tf.errors.InvalidArgumentError, match="out of range"):
         Traced(partial(vectorized, row), rows, rows=None)(rows)
-
-
-def test_a_branch_is_left_to_the_loop():
-    with pytest.raises(NotVectorizable, match="branch"):
-        both({"": lambda x: tf.cond(tf.reduce_sum(x) > 0, lambda: x, lambda: -x)})

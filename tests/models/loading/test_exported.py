@@ -17,7 +17,7 @@ X, Y, LOSS = floats(6, 2), classes(), "sparse_categorical_crossentropy"
     ("make", "method"),
     [
         (lambda L: chain(L.Conv1D(3, 2, name="first"), L.BatchNormalization()), "rule"),
-        (lambda L: L.LSTM(3, name="first"), "loop"),
+        (lambda L: L.LSTM(3, name="first"), "rule"),
     ],
 )
 def test_weights_and_inputs_have_the_models_gradients(tmp_path, make, method):
