@@ -3,20 +3,18 @@
 import inspect
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import is_dataclass
 from functools import cache, partial
-from threading import get_ident
 from typing import Generic, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
-from tensorflow.python.eager.polymorphic_function import function_context
 
 from gradscope.base import device
-from gradscope.models.shadow import Shadows
+from gradscope.engine.tracing import own_traces, quickly
 
 Tree = TypeVar("Tree")  # dicts, tuples, lists and dataclasses, with tensors among their leaves
 Out = TypeVar("Out")
@@ -81,7 +79,7 @@ class Traced(Generic[Tree, Out]):
     ) -> None:
         def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
             self.inputs = with_tensors(like, tensors)
-            with nullcontext() if ours else _own_traces():
+            with nullcontext() if ours else own_traces():
                 self.outputs = function(self.inputs)
             if not device.on_cpu():
                 _check_lookups(tensors_in(self.outputs))
@@ -89,7 +87,8 @@ class Traced(Generic[Tree, Out]):
 
         specs = [tf.TensorSpec((rows, *t.shape[1:]), t.dtype) for t in tensors_in(like)]
         traced = tf.function(flat, autograph=False, jit_compile=xla or None)
-        self.function = outermost(partial(traced.get_concrete_function, *specs))
+        with quickly():
+            self.function = outermost(partial(traced.get_concrete_function, *specs))
         self.graph = self.function.graph
 
     def __call__(self, inputs: Tree) -> Out:
@@ -106,24 +105,6 @@ class Traced(Generic[Tree, Out]):
             return self(inputs)
         finally:
             thread.function_call_options = before
-
-
-@contextmanager
-def _own_traces() -> Iterator[None]:
-    """Have every tf.function traced afresh, under a key that no later call will use.
-
-    Layers run differently while we trace. A trace that was kept for the user would change their
-    training, and one of theirs would hide those layers from us.
-    """
-    usual, key, thread = function_context.make_function_context, object(), get_ident()
-
-    def keyed(*arguments: object) -> object:
-        found = usual(*arguments)
-        return found._replace(context=(found.context, key)) if get_ident() == thread else found
-
-    with Shadows() as shadows:
-        shadows.set(function_context, make_function_context=keyed)
-        yield
 
 
 def _check_lookups(results: Sequence[tf.Tensor]) -> None:

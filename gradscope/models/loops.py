@@ -33,9 +33,9 @@ def read_before_loops(shadows: Shadows) -> None:
     graph, usual = tf.compat.v1.get_default_graph(), BaseResourceVariable._read_variable_op
 
     def read(variable: tf.Variable, *args: object, **kwargs: object) -> tf.Tensor:
-        if beyond_control_flow() is not graph:
+        if (outer := beyond_control_flow()) is None or outer is not graph:
             return usual(variable, *args, **kwargs)
-        with graph.as_default():
+        with outer.as_default():
             return usual(variable, *args, **kwargs)
 
     shadows.set_on_class(BaseResourceVariable, _read_variable_op=read)

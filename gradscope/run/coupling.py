@@ -131,8 +131,15 @@ def _in_model(engine: Engine, feed: Feed, uneven: bool) -> Coupling | None:
     with explained("the model failed with the rows as one batch"), structure.guarded():
         traced = Traced(outputs, feed, _MODEL_ROWS)
         structure.protect(traced)
-        together, repeated = traced.unoptimised(different), traced.unoptimised(copies)
+        together = traced.unoptimised(different)
         alone = structure.traced.unoptimised(Feed(last.index, last.x))
+        tight, loose = _TOLERANCES[structure.precision]
+        pairs = zip(together, alone, strict=True)
+        if all(
+            a.shape.rank and a[-1:].shape == c.shape and _gap(a[-1:], c) <= tight for a, c in pairs
+        ):
+            return None
+        repeated = traced.unoptimised(copies)
     square = any(
         a.shape[:2] == [_MODEL_ROWS] * 2 and c.shape[:2] == [1, 1]
         for a, c in zip(together, alone, strict=True)
@@ -146,7 +153,6 @@ def _in_model(engine: Engine, feed: Feed, uneven: bool) -> Coupling | None:
         for a, b, c in zip(together, repeated, alone, strict=True)
         if a.shape[:1] == [_MODEL_ROWS] and a.shape == b.shape and a.shape[1:] == c.shape[1:]
     ]
-    tight, loose = _TOLERANCES[structure.precision]
     if any(_gap(a, b) > tight for a, b, _ in triples):
         return _MIXES
     gap = max((_gap(b, c) for _, b, c in triples), default=0)

@@ -61,19 +61,21 @@ class Convolution:
         return self._by_position(left), self._by_position(right)
 
     def dense(self, x: tf.Tensor, g: tf.Tensor) -> tf.Tensor:
-        if tf.executing_eagerly():  # a few rows, for which nothing is worth compiling
+        at_once = tf.executing_eagerly()  # a few rows, for which nothing is worth compiling
+        if at_once and not self.is_plain:
             return tf.stack([self.total(x[n : n + 1], g[n : n + 1]) for n in range(len(x))])
         if self._op.type == _DEPTHWISE:
             g = tf.reshape(self._images_of(g), (-1, self.positions, *self.shape[-2:]))
             x = self._padded(x)
             parts = (self._by_position(x[:, *part])[..., None] for part in self._entries())
             return tf.stack([tf.reduce_sum(part * g, axis=1) for part in parts], axis=1)
-        if self._compiles and self.shape[-2] < _FEW_CHANNELS:
+        compiles = self._compiles and not at_once
+        if compiles and self.shape[-2] < _FEW_CHANNELS:
             return tf.function(self._thin, jit_compile=True, autograph=False)(x, g)
         left, right = self.factors(x, g)
         if self.is_plain:
             # Without oneDNN, XLA multiplies small matrices 2 to 3 times faster.
-            product = _compiled_matmul if self._compiles and not device.has_onednn() else tf.matmul
+            product = _compiled_matmul if compiles and not device.has_onednn() else tf.matmul
             return product(left, right, transpose_a=True)
         grouped = (-1, self.positions, math.prod(self._kernel), self._groups, self.shape[-2])
         right = tf.reshape(right, (*grouped[:2], self._groups, self.shape[-1] // self._groups))

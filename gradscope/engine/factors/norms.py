@@ -46,6 +46,8 @@ def _length(rows: tf.Tensor) -> tf.Tensor:
 
 
 def _checked(squares: Squares, *tensors: tf.Tensor) -> tf.Tensor:
+    if tf.executing_eagerly():
+        return _root.python_function(squares, *tensors)
     # Without their sizes, so that weights of every shape share one trace.
     specs = [tf.TensorSpec([None] * tensor.shape.rank, tensor.dtype) for tensor in tensors]
     return _root.get_concrete_function(squares, *specs)(squares, *tensors)
