@@ -2,17 +2,20 @@
 
     pip install . mlxtend torch kronfluence
     python benchmarks/ekfac_cost.py gradscope kronfluence
-    python benchmarks/ekfac_cost.py ResNet-18    # needs what architectures.py does
+    python benchmarks/ekfac_cost.py CNN-dot CNN CNN-factors ResNet-18    # need only gradscope
 
-The MLP has the sizes and rows of influence.py, and random weights and data, which cost the same.
-Times leave out imports.
+The MLP has the sizes and rows of influence.py. All weights and data are random, which costs the
+same. The columns are wall time, CPU time and peak memory. Times leave out imports.
 """
 
+import atexit
+import multiprocessing
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 
@@ -75,25 +78,82 @@ def kronfluence_mlp():
     return call
 
 
-def resnet():
-    """64 rows of 224 × 224 pixels and 2 queries, over all 11.7 million weights."""
-    from architectures import resnet18
+def cnn(method="ekfac", factors=None):
+    """The convnet of Keras's MNIST example, on 4,500 rows and 4 queries."""
+    import keras
+    from keras import layers
 
     from gradscope import influence
 
-    model, x, y = resnet18()
-    rows = np.concatenate([np.roll(x, 9 * shift, 2) for shift in range(16)]), np.tile(y, 16)
-    return lambda: influence(model, rows, query=(x[:2], y[:2]), method="ekfac")["scores"]
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((28, 28, 1))])
+    for filters in (32, 64):
+        model.add(layers.Conv2D(filters, 3, activation="relu"))
+        model.add(layers.MaxPooling2D())
+    model.add(layers.Flatten())
+    model.add(layers.Dense(10))
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    x = X.reshape(-1, 28, 28, 1)
+    train, query = (x[:4500], Y[:4500]), (x[-4:], Y[-4:])
+    options = {"factors": factors} if factors else {}
+    return lambda: influence(model, train, query=query, method=method, **options)["scores"]
 
 
-RUNS = {"gradscope": gradscope_mlp, "kronfluence": kronfluence_mlp, "ResNet-18": resnet}
+def cnn_with_factors():
+    """Another process writes them, so that this one is cold too."""
+    folder = tempfile.TemporaryDirectory()
+    writer = multiprocessing.get_context("spawn").Process(target=write_factors, args=[folder.name])
+    writer.start()
+    writer.join()
+    assert writer.exitcode == 0
+    atexit.register(folder.cleanup)
+    return cnn(factors=f"{folder.name}/factors")
+
+
+def write_factors(folder):
+    cnn(factors=f"{folder}/factors")()
+
+
+def resnet(rows=64):
+    """Rows of 224 × 224 pixels and 2 queries, over all 11.7 million weights of ResNet-18."""
+    import keras
+    from keras import layers
+
+    from gradscope import influence
+
+    def convolved(x, filters, size, stride):
+        x = layers.Conv2D(filters, size, stride, "same", use_bias=False)(x)
+        return layers.BatchNormalization()(x)
+
+    keras.utils.set_random_seed(0)
+    start = keras.Input((224, 224, 3))
+    x = layers.MaxPooling2D(3, 2, "same")(layers.ReLU()(convolved(start, 64, 7, 2)))
+    for filters in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = filters // x.shape[-1]
+        inner = convolved(layers.ReLU()(convolved(x, filters, 3, stride)), filters, 3, 1)
+        x = layers.ReLU()(inner + (x if stride == 1 else convolved(x, filters, 1, stride)))
+    model = keras.Model(start, layers.Dense(1000)(layers.GlobalAveragePooling2D()(x)))
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    x, y = RANDOM.standard_normal((rows + 2, 224, 224, 3), "float32"), Y[: rows + 2]
+    return lambda: influence(model, (x[2:], y[2:]), query=(x[:2], y[:2]), method="ekfac")["scores"]
+
+
+RUNS = {
+    "gradscope": gradscope_mlp,
+    "kronfluence": kronfluence_mlp,
+    "CNN-dot": partial(cnn, "dot"),
+    "CNN": cnn,
+    "CNN-factors": cnn_with_factors,
+    "ResNet-18": resnet,
+}
 
 if __name__ == "__main__":
     if len(sys.argv) == 2:
-        call, start = RUNS[sys.argv[1]](), time.perf_counter()
+        call, start, used = RUNS[sys.argv[1]](), time.perf_counter(), time.process_time()
         assert np.isfinite(call()).all()
+        wall, used = time.perf_counter() - start, time.process_time() - used
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(f"| {sys.argv[1]} | {time.perf_counter() - start:.1f} s | {peak:.1f} GiB |")
+        print(f"| {sys.argv[1]} | {wall:.1f} s | {used:.1f} CPU s | {peak:.1f} GiB |")
     else:
         for name in sys.argv[1:] or RUNS:
             subprocess.run([sys.executable, __file__, name], check=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from gradscope.api.declaring import carry_out, command
 from gradscope.base.errors import GradscopeError
-from gradscope.base.options import Count, Flag, Influence, Keys, Model, Options, Rows, Weights
+from gradscope.base.options import Count, File, Flag, Influence, Keys, Model, Options, Rows, Weights
 
 if TYPE_CHECKING:
     from gradscope.api.result import Result
@@ -20,6 +20,7 @@ DATA is the training data. Writes <model>.influence.h5.
 Examples:
   gradscope influence model.keras train.npz --query test.npz --query-slice 0:4
   gradscope influence --query test.npz --checkpoints 'run/*.weights.h5'
+  gradscope influence --query test.npz --method ekfac --factors train.factors
 """
 
 Damping = Annotated[float | None, Flag("NUMBER", above=0)]
@@ -51,6 +52,7 @@ def influence(
     weights: Weights = None,
     method: Influence = "dot",
     damping: Damping = None,
+    factors: Annotated[File | None, Flag("FILE")] = None,
     checkpoints: Annotated[Keys | None, Flag("GLOB")] = None,
     project: Annotated[int | None, Count] = None,
     **options: Unpack[Options],
@@ -71,6 +73,8 @@ def influence(
         method: Plain inner products (default), or those divided by the curvature, which EK-FAC
             approximates and conjugate gradients solve for.
         damping: Added to the curvature's eigenvalues. Default: twice their mean.
+        factors: Write EK-FAC's factors to this file, or read them if it exists, which saves two
+            of the three passes.
         checkpoints: Sum over these saved models or weights files (TracIn). Put the pattern in
             quotes.
         project: Compare random projections to K numbers: approximate, and faster for many queries.
@@ -82,8 +86,15 @@ def influence(
         raise GradscopeError.of(
             "{--project=} cannot be used with {--method {}}. Leave it out.", method
         )
+    if factors is not None and method != "ekfac":
+        raise GradscopeError.of("{--factors=} needs {--method ekfac}.")
+    if not isinstance(factors, str | os.PathLike | None):
+        raise GradscopeError.of("{--factors=} takes the name of a file, not {!r}.", factors)
     from gradscope.analysis.influence import influence as job
+    from gradscope.analysis.influence.factors import FactorsFile
     from gradscope.analysis.influence.scoring import with_checkpoints
 
+    if factors is not None:
+        FactorsFile(factors).check(options.get("output"))
     model, checkpoints = with_checkpoints(model, checkpoints)
     return carry_out(influence, job.Influence, locals())

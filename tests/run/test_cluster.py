@@ -110,6 +110,18 @@ def test_other_commands_equal_one_process(cluster, tmp_path, name, options):
     assert_same(result, function(*FILES, **options, batch_size=16), exact=False)
 
 
+@pytest.mark.slow
+def test_factors_pass_between_workers_and_one_process(cluster, tmp_path):
+    save_problem(tmp_path, 100)
+    options = {"query": "data.npz", "query_slice": "0:2", "method": "ekfac", "factors": "f"}
+    spread = {"ray": cluster.address, "workers": 1, "batch_size": 16}
+    written = gradscope.influence(*FILES, **options, **spread)
+    for where in ({}, spread):
+        read = gradscope.influence(*FILES, **options, **where)
+        assert "EK-FAC's factors were read from f." in read.notes
+        assert_same(read, written, exact=False)
+
+
 def test_a_worker_refuses_other_files(cluster, tmp_path):
     save_problem(tmp_path, 100)
     watcher = Watcher()

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from gradscope.analysis import describe
+from gradscope.analysis.influence.factors import FactorsFile
 from gradscope.analysis.influence.inner import inner_products
+from gradscope.analysis.influence.origin import Origin
 from gradscope.analysis.influence.queries import for_query, open_queries
 from gradscope.analysis.influence.scoring import Scoring
 from gradscope.analysis.influence.snapshots import Memo
 from gradscope.analysis.samples import keep_samples
 from gradscope.base.errors import listing
 from gradscope.base.messages import Message
-from gradscope.base.options import Patterns
+from gradscope.base.options import File, Patterns
 from gradscope.data import Batch
 from gradscope.engine.request import Form, Results
 from gradscope.engine.trace.objectives import Loss
@@ -44,6 +46,7 @@ class Influence(Scoring):
         project: int | None,
         method: str,
         damping: float | None,
+        factors: File | None,
         prepared: list[Arrays] | None = None,
         **choice: Any,
     ) -> None:
@@ -53,6 +56,8 @@ class Influence(Scoring):
         form: Form | None = None if project else "inner"
         super().__init__(setup, weights, checkpoints, form, project, method, damping, prepared)
         self._top, self._project = top, project
+        self._file = None if factors is None else FactorsFile(factors)
+        self._was_read = self._was_written = False
         self.fingerprints["query"] = queries.fingerprint()
         self._memo: Memo[Results] = Memo()
         self._query_loop, self._query_rows = Loop(super().batch_size), Rows(len(queries), slice)
@@ -63,6 +68,15 @@ class Influence(Scoring):
 
     def solves(self) -> int:
         return len(self._queries)
+
+    def fit(self, passes: Passes, known: list[Arrays] | None = None) -> list[Arrays]:
+        if not self._file:
+            return super().fit(passes, known)
+        known = self._file.read(origin := Origin.of(self))
+        factors = super().fit(passes, known)
+        self._was_read = bool(known)
+        self._was_written = not known and self._file.write(origin, factors)
+        return factors
 
     def prepare(self, passes: Passes) -> list[Arrays]:
         states = super().prepare(passes)
@@ -135,11 +149,22 @@ class Influence(Scoring):
         keep_samples(writer, self.setup, range(len(queries)), queries, "query_samples")
         self.remark(writer, totals["size",])
         self._remark_on_queries(writer, totals["helps",])
+        self._remark_on_factors(writer)
         self._close()
 
     def _listed(self, best: list[tuple[int, float]], sign: int) -> list[dict[str, Any]]:
         data, labelled = self.setup.data, self.predictions.labelled
         return [labelled(data, data.position(row)) | {"score": sign * score} for row, score in best]
+
+    def _remark_on_factors(self, writer: Writer) -> None:
+        if not self._file:
+            return
+        path = self._file.path
+        if self._was_read or self._was_written:
+            done = "read from" if self._was_read else "written to"
+            writer.note(f"EK-FAC's factors were {done} {path}.")
+        else:
+            writer.warn(f"EK-FAC's factors were not written, as {path} appeared during the run.")
 
     def _remark_on_queries(self, writer: Writer, helps: Top) -> None:
         queries, data = self._queries, self.setup.data

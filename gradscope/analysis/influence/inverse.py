@@ -38,6 +38,7 @@ class Inverse:
 
     def __init__(self, setup: Setup, weights: tuple[str, ...], state: Arrays) -> None:
         self._setup, self._weights, self.state, self._rows = setup, weights, state, len(setup.data)
+        self.factors: Arrays = {}  # EK-FAC's, before the penalty and the damping
 
     def fit(
         self, passes: Passes, checkpoint: list[str], damping: float | None, solves: int, title: str
@@ -91,7 +92,8 @@ class ByEkfac(Inverse):
     def fit(
         self, passes: Passes, checkpoint: list[str], damping: float | None, solves: int, title: str
     ) -> None:
-        penalty, fitted = self._penalty, ekfac.fit(passes, self._weights, checkpoint, title)
+        penalty = self._penalty  # if it fails, that is before the passes
+        self.factors = fitted = self.factors or ekfac.fit(passes, self._weights, checkpoint, title)
         damped = _damped(damping, ekfac.mean_eigenvalue(fitted))
         self.state = ekfac.with_penalty(fitted, penalty, self._setup.options["seed"]) | damped
 

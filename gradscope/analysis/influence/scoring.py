@@ -78,17 +78,24 @@ class Scoring(Job):
         return INVERSES[self.method]
 
     def prepare(self, passes: Passes) -> list[Arrays]:
-        paths = [str(path) for path in self.snapshots.paths]
+        self.fit(passes)
+        return self._states
+
+    def fit(self, passes: Passes, known: list[Arrays] | None = None) -> list[Arrays]:
+        """Find each snapshot's inverse. Gives EK-FAC's factors, which may be `known` already."""
+        paths, factors = [str(path) for path in self.snapshots.paths], []
         if self.solver:
             for number in self.snapshots:
                 title = f", checkpoint {number + 1} of {len(paths)}" if paths else ""
                 with self.snapshots.at(number):
                     inverse = self.solver(self.setup, measured_weights(self.program), {})
+                    inverse.factors = known[number] if known else {}
                     inverse.fit(
                         passes, paths[number : number + 1], self._damping, self.solves(), title
                     )
                 self._states.append(inverse.state)
-        return self._states
+                factors.append(inverse.factors)
+        return factors
 
     def solves(self) -> int:
         """To how many gradients the inverse is applied."""
