@@ -5,72 +5,21 @@ basis. A second sums the squares of the square root in that basis, which gives G
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
-import scipy.linalg
-import tensorflow as tf
 
-from gradscope.analysis.influence.inner import RowGradients, dense_rows
-from gradscope.data import Batch
-from gradscope.engine.curvature.products import columns, width
+from gradscope.analysis.influence.bases import SIDES, rotated
+from gradscope.analysis.influence.inner import RowGradients, dense_rows, forms
+from gradscope.analysis.influence.roots import Roots
 from gradscope.engine.factors.terms import Outer, Scattered
-from gradscope.engine.request import Request, Results
-from gradscope.models.forward import Feed
-from gradscope.models.loading import load_weights_into
-from gradscope.run.job import Arrays, BatchResult, Job, Passes
-from gradscope.run.loop import Loop, feed_rows
-from gradscope.run.operators import Penalty, not_finite
-from gradscope.run.programs import as_arrays
-from gradscope.run.reducers import Sum, Totals, merged
-from gradscope.run.setup import Setup
+from gradscope.engine.request import Results
+from gradscope.run.job import Arrays, Passes
+from gradscope.run.operators import Penalty
+from gradscope.run.reducers import Totals
 
-MOST_ENTRIES = 5000  # along a side of a covariance: 200 MB, and half a minute to decompose
-_SIDES = ("left", "right")
 _DRAWS = 32
 _BLOCK = 2**23  # values of rows' gradients that are formed at once
-
-
-class Roots(Job):
-    """Sums over the columns of G's square root: covariances or, given `bases`, squares in those."""
-
-    def __init__(
-        self, setup: Setup, weights: tuple[str, ...], checkpoint: list[str], bases: Arrays | None
-    ) -> None:
-        super().__init__(setup)
-        self._bases, self._columns_loop = bases, Loop()
-        for path in checkpoint:  # a worker has the model's own weights, and is made for this pass
-            load_weights_into(self.engine.network.model, path)
-        self._columns = columns(width(self.engine.objective, setup.like()))
-        request = Request(weights, frozenset(["kronecker"]), "root")
-        self.program = self.engine.program(request, self._feed(setup.first()))
-
-    @property
-    def batch_size(self) -> int:
-        return self.setup.options["batch_size"] or max(1, super().batch_size // self._columns)
-
-    def step(self, batch: Batch) -> BatchResult:
-        columns = feed_rows(self._feed(batch))  # even one row's may not fit at once
-        return BatchResult(totals=self._columns_loop.fold(self._sums, columns, merged))
-
-    def _sums(self, feed: Feed) -> Totals:
-        totals: Totals = {}
-        for name, form in forms(as_arrays(self.program(feed))).items():
-            if self._bases is not None:
-                totals["diagonal", name] = Sum(_squares(rotated(form, self._bases, name)))
-                continue
-            for side, factor in _factors(form).items():
-                if factor.shape[2] <= MOST_ENTRIES:
-                    flat = factor.reshape(-1, factor.shape[2])
-                    totals[side, name] = Sum(flat.T @ flat)
-        return totals
-
-    def _feed(self, batch: Batch) -> Feed:
-        rows, column = np.divmod(
-            np.arange(len(batch) * self._columns, dtype=np.int32), self._columns
-        )
-        return replace(self.engine.feed(batch.take(rows)), column=tf.constant(column))
 
 
 def fit(passes: Passes, weights: tuple[str, ...], checkpoint: list[str], title: str) -> Arrays:
@@ -82,7 +31,7 @@ def fit(passes: Passes, weights: tuple[str, ...], checkpoint: list[str], title: 
     def bases() -> Arrays:
         totals = sums("Covariances", None)
         dtype = passes.setup.engine.network.dtype.name
-        return {key: _eigenvectors(totals.pop(key).value).astype(dtype) for key in list(totals)}
+        return {key: totals.pop(key).eigenvectors().astype(dtype) for key in list(totals)}
 
     def diagonals() -> Arrays:
         totals = sums("Eigenvalues", found)
@@ -161,55 +110,13 @@ def approximations(fitted: Arrays) -> dict[str, list[str]]:
     """The weights that have a basis on both sides, on one, and on none."""
     found: dict[str, list[str]] = {"kronecker": [], "one-sided": [], "diagonal": []}
     for name in (key[1] for key in fitted if key[0] == "diagonal"):
-        found[list(found)[sum((side, name) not in fitted for side in _SIDES)]].append(name)
+        found[list(found)[sum((side, name) not in fitted for side in SIDES)]].append(name)
     return found
-
-
-def forms(results: Results) -> dict[str, RowGradients]:
-    return {**results.per_example, **results.factors}
-
-
-def rotated(
-    form: RowGradients, bases: Mapping[tuple[str, ...], np.ndarray], name: str, back: bool = False
-) -> RowGradients:
-    left, right = (bases.get((side, name)) for side in _SIDES)
-
-    def turned(values: np.ndarray, basis: np.ndarray | None) -> np.ndarray:
-        if basis is None:
-            return values
-        return (values.reshape(-1, len(basis)) @ (basis.T if back else basis)).reshape(values.shape)
-
-    if isinstance(form, Outer):
-        return Outer(turned(form.left, left), turned(form.right, right))
-    if isinstance(form, Scattered):
-        return replace(form, values=turned(form.values, right))
-    if left is not None:
-        form = (left if back else left.T) @ form
-    return turned(form, right)
 
 
 def _shaped(form: RowGradients, like: np.ndarray) -> RowGradients:
     """Rows of another length may have come formed."""
     return form.reshape(-1, *like.shape) if isinstance(form, np.ndarray) else form
-
-
-def _factors(form: RowGradients) -> dict[str, np.ndarray]:
-    """A lookup's left factor is one-hot, so its covariance is diagonal already."""
-    if isinstance(form, Outer):
-        return {"left": form.left, "right": form.right}
-    return {"right": form.values} if isinstance(form, Scattered) else {}
-
-
-def _squares(form: RowGradients) -> np.ndarray:
-    """The sum over rows of their gradients' squares: a matrix, where there are factors."""
-    match form:
-        case Scattered(ids, values, size):
-            np.add.at(total := np.zeros((size, values.shape[2]), values.dtype), ids, values**2)
-            return total
-        case Outer(left, right) if left.shape[1] == 1:
-            return np.asarray((left[:, 0] ** 2).T @ right[:, 0] ** 2)
-    total = np.asarray(sum(np.einsum("np,np->p", rows, rows) for rows in _blocks(form)))
-    return total.reshape(form.sizes[1:]) if isinstance(form, Outer) else total
 
 
 def _blocks(form: RowGradients) -> Iterator[np.ndarray]:
@@ -219,13 +126,3 @@ def _blocks(form: RowGradients) -> Iterator[np.ndarray]:
     step = max(1, _BLOCK // math.prod(form.sizes[1:]))
     for start in range(0, len(form.left), step):
         yield dense_rows(Outer(form.left[start : start + step], form.right[start : start + step]))
-
-
-def _eigenvectors(covariance: np.ndarray) -> np.ndarray:
-    if not np.isfinite(covariance).all():
-        raise not_finite()
-    if len(covariance) == 1:  # SciPy 1.12 fails on that
-        return np.ones((1, 1))
-    return np.asarray(
-        scipy.linalg.eigh(covariance.astype(float, copy=False), overwrite_a=True, driver="evd")[1]
-    )

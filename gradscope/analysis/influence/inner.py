@@ -9,13 +9,17 @@ from gradscope.engine.request import Results
 RowGradients = np.ndarray | Outer | Scattered
 
 
+def forms(results: Results) -> dict[str, RowGradients]:
+    return {**results.per_example, **results.factors}
+
+
 def inner_products(queries: Results, rows: Results) -> np.ndarray:
     """(Q, N), summed over the weights. Both hold arrays."""
     if queries.projected is not None and rows.projected is not None:
         return np.asarray(queries.projected @ rows.projected.T)
     total = np.zeros((len(queries.loss), len(rows.loss)))
-    others: dict[str, RowGradients] = {**rows.per_example, **rows.factors}
-    for name, query in {**queries.per_example, **queries.factors}.items():
+    others = forms(rows)
+    for name, query in forms(queries).items():
         if name in others:
             total += _of_weight(query, others[name])
     return total

@@ -13,7 +13,8 @@ from scipy.sparse.linalg import LinearOperator, aslinearoperator, cg
 
 from gradscope.analysis.curvature import operator_for, traces
 from gradscope.analysis.influence import ekfac
-from gradscope.analysis.influence.inner import dense_rows
+from gradscope.analysis.influence.bases import MOST_ENTRIES
+from gradscope.analysis.influence.inner import dense_rows, forms
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.messages import Message
 from gradscope.engine.curvature.products import MOST_COLUMNS, width
@@ -58,8 +59,8 @@ class Inverse:
         return Results(results.loss, per_example=found)
 
     def self_influence(self, results: Results) -> np.ndarray:
-        solved, forms = self.times(results).per_example, ekfac.forms(results)
-        products = (dense_rows(forms[name]) * dense_rows(solved[name]) for name in forms)
+        solved, own = self.times(results).per_example, forms(results)
+        products = (dense_rows(own[name]) * dense_rows(solved[name]) for name in own)
         return np.asarray(sum(product.sum(axis=1, dtype=float) for product in products))
 
     def keep(self, passes: Passes, solve: Callable[[], dict[str, np.ndarray]]) -> None:
@@ -109,7 +110,7 @@ class ByEkfac(Inverse):
         if kinds["one-sided"]:
             writer.note(
                 "Diagonal along one side, as a table of ids or as longer than "
-                f"{ekfac.MOST_ENTRIES:,}: {listing(kinds['one-sided'], 4)}."
+                f"{MOST_ENTRIES:,}: {listing(kinds['one-sided'], 4)}."
             )
         if kinds["diagonal"]:
             writer.note(
@@ -153,8 +154,8 @@ class BySolving(Inverse):
             raise GradscopeError.of(text, state["damping",]) from error
 
     def _solved(self, results: Results) -> dict[str, np.ndarray]:
-        forms = ekfac.forms(results)
-        rows = np.hstack([dense_rows(forms[name]) for name in self._weights]).astype(float)
+        own = forms(results)
+        rows = np.hstack([dense_rows(own[name]) for name in self._weights]).astype(float)
         if ("factor",) in self.state:
             factor = self.state["factor",], True
             rows = scipy.linalg.cho_solve(factor, rows.T, check_finite=False).T
