@@ -56,7 +56,7 @@ class Roots(Job):
         """By weight, the factor that all of a row's columns share: as a rule, its input."""
         if self.engine.structure.unseeded:  # each column has draws of its own
             return {}
-        row = self.program.plan.row
+        row = self.program.plan.flat
         varying = graphs.downstream([row.inputs.column])
 
         def is_shared(term: Term, side: str) -> bool:
