@@ -1,6 +1,6 @@
 """`aggregate`: one gradient for each weight, over all the rows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -77,13 +77,14 @@ class Aggregate(Job):
             writer.record("clipped", {"norm": self.clip, "share": clipped.value / rows})
         if self.stats and rows > 1:
             writer.attribute("noise_scale", _noise_scale(totals.values(), rows))
-        gradients, methods = self._reduced(totals, penalty), self.program.methods
-        for name, gradient in gradients.items():
+        methods, reasons = self.program.methods, self.missing_weights
+        for name, gradient in self._reduced(totals, penalty):
             attributes: dict[str, Any] = {}
-            if (name,) not in totals and not self.needs_batch:
+            reasons.pop(name, None)
+            # Each sum goes as its result comes, since either is as large as the model.
+            if (moments := totals.pop((name,), None)) is None and not self.needs_batch:
                 attributes["note"] = "from the weight penalty alone"
             elif self.stats:
-                moments = totals[name,]
                 with np.errstate(all="ignore"):
                     noise = np.sqrt(moments.deviations.sum() / rows)
                     attributes["snr"] = float(np.linalg.norm(moments.total / rows) / noise)
@@ -93,26 +94,25 @@ class Aggregate(Job):
             describe.put_weight(writer, engine, ("aggregate", name), gradient, **attributes)
         for name, gradient in penalty.items():
             describe.put_weight(writer, engine, ("penalty", name), gradient, note=None)
-        reasons = {name: why for name, why in self.missing_weights.items() if name not in gradients}
         describe.list_missing_weights(writer, engine, "aggregate", reasons)
         if self.reduction != "batch":
             describe.note_method(writer, self.setup, self.program)
         self._compare_with_batch(writer)
 
-    def _reduced(self, totals: Totals, penalty: dict[str, Any]) -> dict[str, Any]:
+    def _reduced(self, totals: Totals, penalty: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         rows = len(self.setup.data)
         if self.reduction == "batch":
             with one_batch(Message("{--reduction batch}"), rows):
-                return self.engine.as_one_batch(self.weights, self.setup.whole()).gradients
-        gradients = {}
+                whole = self.engine.as_one_batch(self.weights, self.setup.whole())
+            yield from whole.gradients.items()
+            return
         for name in self.weights:
             parts = [np.asarray(penalty[name])] if name in penalty else []
             if reducer := totals.get((name,)):
                 total = reducer.total if self.stats else reducer.value
                 parts.append(total / rows if self.reduction == "mean" else total)
             if parts:
-                gradients[name] = sum(parts)
-        return gradients
+                yield name, sum(parts)
 
     def _compare_with_batch(self, writer: Writer) -> None:
         """Warn where Keras's loss for a batch is not the mean of its rows' losses."""

@@ -60,7 +60,7 @@ def _steps_of(job: Job, arguments: Mapping[str, object], start: int = 0) -> Step
 
 
 def _after_first(job: Job) -> Steps[BatchResult]:
-    yield 0, 1, job.first_step
+    yield 0, 1, vars(job).pop("first_step", None) or job.step(job.setup.first())
     job.setup.progress.advance(1)
     yield from _steps_of(job, {}, 1)
 

@@ -80,6 +80,7 @@ def test_an_export_trains_as_before(tmp_path):
     model = classifier(X, lambda L, x: L.TFSMLayer(str(tmp_path))(L.Dense(3)(x)))
     scope = gradscope.Scope(model)
     got, operator = scope.per_example(X, Y), scope.operator(X, Y)
+    assert not scope.slow
     assert np.any(operator @ np.ones(operator.shape[0]))
     oracle.assert_all_close(got, oracle.per_example(model, X, Y))
     assert np.isfinite(model.train_on_batch(X, Y))

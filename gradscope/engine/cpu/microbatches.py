@@ -89,9 +89,8 @@ def _suited(objective: Objective, plan: Plan, request: Request) -> bool:
 
 
 def _looks_up(op: tf.Operation) -> bool:
-    if op.type in graphs.CALLS and op not in rowwise_ops(op.graph):
-        return any("Gather" in node.op for node in graphs.nodes(graphs.called(op)))
-    return "Gather" in op.type
+    nested = () if op in rowwise_ops(op.graph) else graphs.operations(*graphs.inside(op))
+    return any("Gather" in one.type for one in (op, *nested))
 
 
 def _size(rows: int, row_bytes: int, weight_bytes: int) -> int:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import gradscope
 from gradscope.base.device import on_cpu
@@ -9,6 +10,8 @@ from gradscope.engine.cpu import microbatches
 from gradscope.run import setup
 from tests import oracle
 from tests.building import chain, classes, classifier, floats, ids
+from tests.engine.rows.test_nesting import steps
+from tests.engine.test_every_form import Own
 
 pytestmark = [
     pytest.mark.skipif(not on_cpu(), reason="these paths are for the CPU"),
@@ -66,10 +69,24 @@ def test_a_long_run_is_compiled(compiled_calls, monkeypatch):
     plain = gradscope.per_example(model, (x, Y), store="compact", project=8)
     assert not compiled_calls
     monkeypatch.setattr(setup, "_LONG_RUN_BYTES", 0)
+    monkeypatch.setattr(setup, "FEW_ROWS", 0)
     compiled = gradscope.per_example(model, (x, Y), store="compact", project=8, batch_size=10)
     assert compiled_calls.count(10) == 2
     oracle.assert_all_close(compiled, oracle.per_example(model, x, Y))
     oracle.assert_close(compiled["projected"], plain["projected"])
+
+
+def test_ids_inside_a_loop_are_never_clamped(compiled_calls):
+    def look_up(x, table):
+        step = lambda _, h: h + tf.gather(table, tf.cast(abs(x[:, 0]), tf.int32))  # noqa: E731
+        return steps(2, step, x)
+
+    x = floats(4, rows=ROWS)
+    scope = gradscope.Scope(classifier(x, lambda _, x: Own(look_up, (9, 4))(x)))
+    scope.norms(x, Y), scope.norms(x, Y)
+    with pytest.raises(gradscope.GradscopeError, match="not in"):
+        scope.norms(x + 50, Y)
+    assert not compiled_calls
 
 
 def test_ids_that_the_model_computes_are_never_clamped(compiled_calls):

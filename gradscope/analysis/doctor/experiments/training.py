@@ -35,16 +35,17 @@ class Training:
         self._step = tf.function(draft.model.train_step, autograph=self._keras2)
         self._weights = list(map(dialect.tf_variable, draft.model.trainable_weights))
         self._loops, self._calls = cache(self._traced_loop), cache(self._traced_call)
-        self._saved: list[tuple[tf.Variable, tf.Tensor]] = []
+        self._saved: list[tuple[tf.Variable, tf.Tensor | None]] = []
 
     def begin(self) -> None:
-        """Trace the step, and note where each variable of it starts."""
-        self._saved = [(v, v.read_value()) for v in self._loops(not self._xla_from).variables]
+        """Trace the step, and note where each variable starts. Adam's zeros need no copy."""
+        starts = ((v, v.read_value()) for v in self._loops(not self._xla_from).variables)
+        self._saved = [(v, start if np.any(start) else None) for v, start in starts]
 
     def rewind(self) -> None:
         """This restores the user's own too, where the copy shares a variable with a function."""
         for variable, value in self._saved:
-            variable.assign(value)
+            variable.assign(tf.zeros_like(variable) if value is None else value)
 
     def advance(self, start: int, stop: int) -> int | None:
         """Take these steps. Returns the one that made a weight NaN or infinite, if any did."""
