@@ -49,7 +49,9 @@ def quickly() -> Iterator[None]:
         graph, make = ops.get_default_graph(), partial(usual, value, dtype, shape, *rest, **more)
         if shape is not None or graph._control_dependencies_stack or not _are_sizes(value):
             return make()
-        if (key := (graph, repr(value), dtype)) in shared:
+        # An array's own repr follows the user's print options, and may leave entries out.
+        spelled = (value.dtype, value.tolist()) if isinstance(value, np.ndarray) else value
+        if (key := (graph, repr(spelled), dtype)) in shared:
             return shared[key]
         tensor = make()
         # A float stays its own, since a gradient may be taken there.

@@ -73,7 +73,9 @@ def _suited(objective: Objective, plan: Plan, request: Request) -> bool:
     kinds = structure.op_types | {op.type for op in forward}
     # XLA clamps an index that is out of range, so every id and label must have been checked.
     checked = [x for port, x in zip(structure.inputs, run.feed.x, strict=True) if port.vocabulary]
-    lookups = [op for op in forward & graphs.downstream(run.feed.x) if _looks_up(op)]
+    from_data = forward & graphs.downstream(run.feed.x)
+    lookups = [op for op in from_data if _looks_up(op)]
+    lookups += [op for op in from_data if "Slice" in op.type and op.inputs[1].op in from_data]
     copies = {id(copy) for x in checked for copy in graphs.copies(x)}
     calls = [call for own in run.calls.values() for call in own if id(call.input) in copies]
     embeddings = [call.ops for call in calls if hasattr(call.layer, "input_dim")]

@@ -6,11 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.engine import graphs
-from gradscope.engine.rows.batching import Batched, NotVectorizable
+from gradscope.engine.rows.batching import RULES, Batched, NotVectorizable
 from gradscope.engine.rows.lists import NOTHING, Count, Item, Listed, has_rows, packed, unpacked
 from gradscope.engine.rows.scan import Rebuild
 
-# A branch may be there to keep a row away from these, or from a bad index or divisor.
+# A branch may be there to keep a row away from these, from a bad index or divisor, or from any
+# operation that has no rule, and so is not known to take all floats.
 _MAY_FAIL = {
     *("CheckNumerics", "Cholesky", "Eig", "Lu", "MatrixInverse", "MatrixSolve", "MatrixSolveLs"),
     *("MatrixSquareRoot", "MatrixTriangularSolve", "SelfAdjointEigV2", "Svd", *graphs.PYTHON_OPS),
@@ -57,7 +58,8 @@ def check_untaken(op: tf.Operation, inputs: Sequence[Item | None]) -> None:
         if not isinstance(value, np.ndarray)
     ]
     picky = any(dtype.is_integer or dtype == tf.string for dtype in varying)
-    if op.type in _MAY_FAIL or (picky and op.type not in _TAKE_ANY_INTEGER):
+    unknown = op.type not in RULES and any(dtype.is_floating for dtype in varying)
+    if op.type in _MAY_FAIL or ((picky or unknown) and op.type not in _TAKE_ANY_INTEGER):
         raise NotVectorizable(op, f"a branch around the operation {op.type}, which may fail")
 
 

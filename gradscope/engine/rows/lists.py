@@ -30,6 +30,10 @@ class Listed:
     always: "Item | None" = None  # every element, in place of those of the handle
     opened: "Callable[[tf.Tensor], Item] | None" = None  # where an element is no plain tensor
 
+    @property
+    def is_new_stack(self) -> bool:
+        return self.size is None and not self.depth and self.handle.op.type == "EmptyTensorList"
+
 
 Item: TypeAlias = Value | Listed
 Count: TypeAlias = tf.Tensor | None  # of the rows, or None for the graph of one row
@@ -76,9 +80,9 @@ def converted(op: tf.Operation, inputs: Sequence[Item], count: Count) -> list[It
     raise NotImplementedError
 
 
-def empty(dtype: tf.DType) -> Listed:
+def empty(dtype: tf.DType, most: int = -1) -> Listed:
     make = tf.raw_ops.EmptyTensorList
-    return Listed(make(element_shape=-1, max_num_elements=-1, element_dtype=dtype), dtype)
+    return Listed(make(element_shape=-1, max_num_elements=most, element_dtype=dtype), dtype)
 
 
 def array(dtype: tf.DType, size: int) -> Listed:

@@ -111,7 +111,10 @@ class Scan:
         with tf.init_scope():
             count = tf.constant(MOST_STEPS + 1)
             counters = {n: Batched(tf.constant(v), (), count) for n, v in self._counters.items()}
-            goes_on = self._known(self._test.outputs[0], self._test, counters, count)
+            try:
+                goes_on = self._known(self._test.outputs[0], self._test, counters, count)
+            except tf.errors.OpError:  # it holds only for the steps that the loop takes
+                goes_on = None
             if goes_on is None or isinstance(goes_on, Listed):
                 raise NotVectorizable(self._op, "a loop whose number of steps depends on values")
             ends = np.flatnonzero(~np.asarray(lists.packed(goes_on, count), bool))
@@ -140,6 +143,9 @@ class Scan:
         count: Count,
     ) -> dict[int, Item]:
         """`dtypes` are those of the tensors that a step puts aside, for the sums to be made of."""
+        for n in state:
+            if isinstance(stack := self._inputs[n], Listed) and stack.is_new_stack:
+                self._inputs[n] = lists.empty(stack.dtype, self.steps)  # XLA needs its size
         carried = [n for n in state if getattr(self._inputs[n], "always", None) is None]
         aside = [lists.array(dtype, self.steps) for dtype in dtypes]
         after: dict[int, Item] = {}
@@ -173,7 +179,7 @@ class Scan:
             lambda number, *_: number < self.steps,
             step,
             (0, first, [one.handle for one in aside]),
-            maximum_iterations=self.steps if count is None else None,
+            maximum_iterations=self.steps,
         )
         found = after | {
             n: _carrying(after[n], tensor, count) for n, tensor in zip(carried, last, strict=True)

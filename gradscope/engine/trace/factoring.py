@@ -31,6 +31,7 @@ from gradscope.engine.factors.terms import (
     Scattered,
     Shared,
     Term,
+    Weighted,
     Windowed,
     scaled,
 )
@@ -138,6 +139,8 @@ class Factoring:
             if x.shape != op.outputs[0].shape:
                 return None
             for term in terms or [self._dense(x, x.shape)]:
+                if is_choice and isinstance(term, Weighted):  # its matrix may be NaN
+                    return None
                 if is_choice:
                     found.append(chosen(term, ~op.inputs[0] if place == last else op.inputs[0]))
                 elif op.type in ("Neg", "Sub") and place == last:

@@ -73,6 +73,20 @@ def sometimes(x, w, v):
     return steps(3, lambda _, h: tf.cond(h[0, 0] > 0, lambda: tf.tanh(h @ w), lambda: h @ v), x)
 
 
+def on_a_grid(x, w, v):
+    """Its test would fail on a step that the loop does not take."""
+    t = tf.constant([0, 0.3, 1.2])
+    step = lambda n, h: (n + 1, h + (t[n + 1] - t[n]) * tf.tanh(h @ w))  # noqa: E731
+    return tf.while_loop(lambda n, _: t[n] < 1, step, (0, x))[1] @ v
+
+
+def cropped(x, w, v):
+    image = tf.reshape((x @ w @ v)[:, :16], (1, 4, 4, 1))
+    box = tf.stop_gradient(tf.sqrt(x[:, :1]) * [[0, 0, 0.5, 0.5]])  # NaN for some rows
+    crop = lambda: tf.image.crop_and_resize(image, box, [0], (2, 2))  # noqa: E731
+    return tf.cond(x[0, 0] > 0, crop, lambda: image[:, :2, :2])
+
+
 def own(function):
     return lambda: Own(function, SQUARE, SQUARE)
 
@@ -117,6 +131,8 @@ CASES = {
     "channels first": (floats(2, 5, 5), lambda: layers.Conv2D(3, 3, data_format="channels_first")),
     "a branch in a loop": (VECTOR, own(sometimes), "vectorized", "inside a loop"),
     "a branch against a bad id": (VECTOR, own(within_range), "loop", "odd has a branch around"),
+    "a branch against a bad box": (VECTOR, own(cropped), "loop", "odd has a branch around"),
+    "steps on a grid": (VECTOR, own(on_a_grid), "loop", "steps depends on values"),
     "steps that differ by row": (VECTOR, own(until_small), "loop", "steps depends on values"),
 }
 
@@ -159,6 +175,36 @@ def test_a_mask_is_read_at_every_call():
         want = oracle.per_example(model, VECTOR, Y)
         oracle.assert_all_close(scope.norms(VECTOR, Y), list(map(oracle.norms, want)))
         mask.assign(1 - mask)
+
+
+def test_a_mask_that_is_not_taken_may_be_nan():
+    def scaled(x, w):
+        masked = lambda: x @ (w * (mask / tf.reduce_mean(mask)))  # noqa: E731
+        return tf.cond(tf.reduce_sum(mask) > 0, masked, lambda: x @ w)
+
+    mask = tf.Variable(np.tri(WIDTH, dtype="float32"), trainable=False)
+    model = classifier(VECTOR, lambda _, x: Own(scaled, SQUARE)(x))
+    scope = gradscope.Scope(model)
+    scope.norms(VECTOR, Y), mask.assign(0 * mask)
+    want = oracle.per_example(model, VECTOR, Y)
+    oracle.assert_all_close(scope.norms(VECTOR, Y), list(map(oracle.norms, want)))
+
+
+def test_print_options_change_nothing():
+    def picking(x, w):
+        first, second = np.arange(8), np.array([0, 1, 2, 12, 13, 5, 6, 7])
+        return tf.gather(x @ w, first, axis=1) * tf.gather(x, second, axis=1)
+
+    model = classifier(VECTOR, lambda _, x: Own(picking, SQUARE)(x))
+    with np.printoptions(threshold=5):
+        got = gradscope.Scope(model).per_example(VECTOR, Y)
+    oracle.assert_all_close(got, oracle.per_example(model, VECTOR, Y))
+
+
+def test_a_loop_runs_inside_the_users_compiled_function():
+    model = classifier(SEQUENCE, lambda L, x: L.GRU(WIDTH)(x))
+    got = tf.function(gradscope.Scope(model).norms, jit_compile=True)(SEQUENCE, Y)
+    oracle.assert_all_close(got, list(map(oracle.norms, oracle.per_example(model, SEQUENCE, Y))))
 
 
 def test_a_norm_that_cancels_is_summed_again():
