@@ -131,15 +131,14 @@ def _in_model(engine: Engine, feed: Feed, uneven: bool) -> Coupling | None:
     with explained("the model failed with the rows as one batch"), structure.guarded():
         traced = Traced(outputs, feed, _MODEL_ROWS)
         structure.protect(traced)
-        together = traced.unoptimised(different)
+        together, repeated = traced.unoptimised(different), traced.unoptimised(copies)
         alone = structure.traced.unoptimised(Feed(last.index, last.x))
         tight, loose = _TOLERANCES[structure.precision]
-        pairs = zip(together, alone, strict=True)
+        pairs = zip([*together, *repeated], 2 * alone, strict=True)
         if all(
             a.shape.rank and a[-1:].shape == c.shape and _gap(a[-1:], c) <= tight for a, c in pairs
         ):
             return None
-        repeated = traced.unoptimised(copies)
     square = any(
         a.shape[:2] == [_MODEL_ROWS] * 2 and c.shape[:2] == [1, 1]
         for a, c in zip(together, alone, strict=True)
