@@ -53,7 +53,7 @@ class Probe(Aggregate):
                     whole = self.engine.as_one_batch((), self.setup.whole(), penalty=False)
                 loss = len(data) * np.asarray(whole.loss).item()
             reduced = self._reduced(totals, self.engine.penalty(self.weights, self._trial))
-            gradients = {name: np.asarray(value, self.dtype) for name, value in reduced.items()}
+            gradients = {name: np.asarray(value, self.dtype) for name, value in reduced}
         values = {name: np.array(value) for name, value in self._values(None).items()}
         weights = {name: values[name] for name in gradients}
         return Reading(loss / len(data), gradients, weights, self.chance)
