@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from gradscope.analysis.layouts import described
 from gradscope.analysis.words import vocabularies
 from gradscope.data import Data
 from gradscope.run.setup import Setup
@@ -24,8 +25,8 @@ def keep_samples(
     """Store the rows at these positions in the slice, the most wanted first.
 
     <group>/position and <group>/index (the row numbers in the data) are (K,), in ascending order.
-    <group>/x/<input> is (K, ...), as the model received it, and <group>/words/<input> spells
-    its ids.
+    <group>/x/<input> is (K, ...), as the model received it. <group>/words/<input> spells its ids,
+    and <group>/text/<input> joins those words.
     """
     data = data or setup.data
     wanted = list(dict.fromkeys(map(int, positions)))[:MOST_ROWS]
@@ -39,10 +40,12 @@ def keep_samples(
     if (names := data.names(data.index[kept])) is not None:
         writer.put((group, "name"), names)
     known, inputs = vocabularies(setup), setup.engine.signature.inputs
-    for number, (port, field) in enumerate(zip(inputs, data.fields[0], strict=True)):
+    for number, port in enumerate(inputs):
         key, x = (group, "x", port.name), np.concatenate([batch.x[number] for batch in batches])
         writer.put(key, x)
-        writer.describe(key, vocabulary=port.vocabulary, feature_names=field.columns)
+        writer.describe(key, vocabulary=port.vocabulary, **described(setup, number))
         if port.name in known and port.vocabulary:
             words = [known[port.name].words(batch.x[number], batch) for batch in batches]
             writer.put((group, "words", port.name), np.concatenate(words))
+            texts = [known[port.name].texts(batch.x[number], batch) for batch in batches]
+            writer.put((group, "text", port.name), np.array(texts, object).ravel())

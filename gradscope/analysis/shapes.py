@@ -37,7 +37,8 @@ def _shapes(model: Model, data: object, weights: Patterns, options: Options) -> 
     try:
         setup = Setup(model, data, options, made_up=True)
     except NoLoss:
-        setup = Setup(model, data, {**options, "of": "output"}, made_up=True)
+        at = ":" if options["at"] is None else options["at"]
+        setup = Setup(model, data, {**options, "of": "output", "at": at}, made_up=True)
         notes.append("The model has no loss, so these are gradients of the sum of its outputs.")
     with setup, writer_for(setup, "shapes", {"weights": weights}) as writer:
         entries = _entries(setup, weights, writer, real=data is not None)

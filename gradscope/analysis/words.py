@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -12,32 +13,47 @@ from gradscope.base.messages import Message
 from gradscope.data import Batch
 from gradscope.data.lists import read_list
 from gradscope.engine import graphs
+from gradscope.engine.trace import tokens
+from gradscope.engine.trace.masks import Masks
 from gradscope.models.dialect import is_a
-from gradscope.models.forward import Call, Forward
 from gradscope.run.setup import Setup
 
 _PADDING = ("[pad]", "<pad>")
-_WORD_STARTS = "Ġ▁"  # how byte-pair and SentencePiece vocabularies write a space
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    entries: Sequence[str]
+    entries: Sequence[str]  # as they stand in a text
     mask_zero: bool
     mask: int | None  # the position of an input that marks the padding
 
     def words(self, ids: np.ndarray, batch: Batch) -> np.ndarray:
         """Padding is empty, and an id beyond the vocabulary keeps its number."""
-        words = np.frompyfunc(self._word, 1, 1)(ids.astype(int))
-        if self.mask is not None and batch.x[self.mask].shape == ids.shape:
-            words[batch.x[self.mask] == 0] = ""
-        return np.asarray(words)
+        bare = np.frompyfunc(lambda piece: piece.lstrip(" ") or piece, 1, 1)
+        return np.asarray(bare(self._pieces(ids, batch)))
 
-    def _word(self, number: int) -> str:
+    def texts(self, ids: np.ndarray, batch: Batch) -> list[str]:
+        """Each row as running text, with the pieces of a word joined."""
+        rows = ([*filter(None, row.ravel())] for row in self._pieces(ids, batch))
+        if self._has_spaces:
+            return ["".join(pieces).strip() for pieces in rows]
+        return [" ".join(pieces).replace(" ##", "") for pieces in rows]
+
+    @cached_property
+    def _has_spaces(self) -> bool:
+        return any(entry[:1] == " " and entry.strip() for entry in self.entries)
+
+    def _pieces(self, ids: np.ndarray, batch: Batch) -> np.ndarray:
+        pieces = np.frompyfunc(self._piece, 1, 1)(ids.astype(int))
+        if self.mask is not None and batch.x[self.mask].shape == ids.shape:
+            pieces[batch.x[self.mask] == 0] = ""
+        return np.asarray(pieces)
+
+    def _piece(self, number: int) -> str:
         if number < self.mask_zero:
             return ""
-        word = str(self.entries[number]) if number < len(self.entries) else f"#{number}"
-        return "" if word.casefold() in _PADDING else word.lstrip(_WORD_STARTS) or word
+        piece = self.entries[number] if number < len(self.entries) else f"#{number}"
+        return "" if piece.casefold() in _PADDING else piece
 
 
 def vocabularies(setup: Setup) -> dict[str, Vocabulary]:
@@ -48,24 +64,29 @@ def vocabularies(setup: Setup) -> dict[str, Vocabulary]:
         for site, encoding in setup.engine.objective.encodings.sites.items()
         if is_a((call := structure.run.calls[encoding.layer][encoding.number]).layer, "Embedding")
     }
-    if given is not None and not calls:
+    if given is not None and not (calls or setup.engine.objective.words):
         raise GradscopeError.of(
             "{--vocabulary=} names token ids, and no input goes into an Embedding."
         )
-    tokenizer = getattr(getattr(setup.opened.model, "preprocessor", None), "tokenizer", None)
     if given is not None:
         outer: Sequence[str] = read_list(given, setup.options["encoding"])
     else:
-        outer = _of_tokenizer(tokenizer) if tokenizer else ()
+        outer = tokens.of_tokenizer(structure)
     # Smaller tables beside that of the words are for positions, segments or tags.
     largest = max((call.layer.input_dim for call in calls.values()), default=0)
-    if isinstance(given, str | os.PathLike):
+    if isinstance(given, str | os.PathLike) and calls:
         _check_places(outer, largest, str(given))
-    mask = next((n for n, port in enumerate(structure.inputs) if port.name == "padding_mask"), None)
-    found = {}
+    masks = [graphs.origin(mask.tensor) for mask in Masks(structure.run).all()]
+    inputs = enumerate(zip(structure.inputs, structure.run.feed.x, strict=True))
+    marking = [n for n, (p, x) in inputs if p.name == "padding_mask" or any(x is m for m in masks)]
+    found, texts = {}, [call for call in calls.values() if call.layer.input_dim == largest]
     for site, call in calls.items():
-        if entries := (call.layer.input_dim == largest and outer) or _own(structure.run, call):
-            found[site] = Vocabulary(entries, call.layer.mask_zero, mask)
+        given_here = outer if call.layer.input_dim == largest else ()
+        if entries := given_here or tokens.of_lookup(structure.run, call):
+            # Among several texts, it is not known here whose mask is whose.
+            is_own = len(marking) == 1 and call.layer.input_dim == largest and len(texts) == 1
+            mask = marking[0] if is_own else None
+            found[site] = Vocabulary(tokens.as_written(entries), call.layer.mask_zero, mask)
     return found
 
 
@@ -78,22 +99,3 @@ def _check_places(entries: Sequence[str], size: int, name: str) -> None:
             f"line {gaps[0] + 1} of {name} is empty, and it has more lines than the model's "
             f"{size:,} ids.\n" + Message("Give {--vocabulary=} one line for each id, from 0.")
         )
-
-
-def _of_tokenizer(tokenizer: object) -> list[str]:
-    spell, size = (getattr(tokenizer, name) for name in ("id_to_token", "vocabulary_size"))
-    known = vars(tokenizer).get("vocabulary")
-    if isinstance(known, dict):  # whose id_to_token searches them all for each
-        return sorted(known, key=known.__getitem__)
-    return [spell(number) for number in range(size())]
-
-
-def _own(run: Forward, embedding: Call) -> list[str] | None:
-    """The vocabulary of the layer whose ids go unchanged into this embedding."""
-    for calls in run.calls.values():
-        for call in calls:
-            if is_a(call.layer, "TextVectorization", "StringLookup", "IntegerLookup") and any(
-                embedding.input is copy for copy in graphs.copies(call.outputs[0])
-            ):
-                return list(call.layer.get_vocabulary())
-    return None

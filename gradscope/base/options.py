@@ -17,6 +17,7 @@ from typing import (
     Annotated,
     Literal,
     Protocol,
+    Self,
     TypeAlias,
     TypedDict,
     Union,
@@ -76,6 +77,16 @@ class Flag:
         raise GradscopeError.of("{} must be a {}, not {!r}.", Option(name), wanted, value)
 
 
+def _number_or_file(value: str) -> float | Path | str:
+    try:
+        return value if value == "mean" else float(value)
+    except ValueError:
+        if not os.path.isfile(path := os.path.expanduser(value)):
+            raise ValueError(f"{value!r} is neither a number nor a file, nor 'mean'.") from None
+        return Path(path)
+
+
+Baseline: TypeAlias = Annotated[object, Flag("NUMBER|mean|FILE", read=_number_or_file)]
 Count = Flag("K", least=1)
 Weights: TypeAlias = Annotated[Patterns, Flag("PATTERN", repeats=True)]
 _model, _data, _slice, _objective, _output, _scale = (
@@ -85,19 +96,28 @@ _model, _data, _slice, _objective, _output, _scale = (
 
 
 class Of(str):
-    """What --of says: a kind, and the class or the layers that it names."""
+    """What --of says: a kind, and the class, the layers or the function that it names."""
 
-    def __init__(self, text: object) -> None:
+    def __new__(cls, given: object) -> Self:
+        name = getattr(given, "__name__", type(given).__name__)
+        return str.__new__(cls, f"function:{name}" if callable(given) else given)
+
+    def __init__(self, given: object) -> None:
         self.kind, colon, self.name = self.partition(":")
-        if self.kind not in (("class", "layer") if self.name else () if colon else _PLAIN_KINDS):
+        self.function: Callable[..., object] | None = (
+            given if callable(given) else getattr(given, "function", None)
+        )
+        kinds = ("class", "layer") if self.name else () if colon else _PLAIN_KINDS
+        if self.kind not in kinds and not self.function:
             raise GradscopeError(
-                Message("{--of=} cannot be '{}'.\n", text)
+                Message("{--of=} cannot be '{}'.\n", given)
                 + "Use loss, step, output, class:predicted, class:true, class:K or layer:NAME."
             )
         self.is_loss = self.kind in ("loss", "step")
-        self.by_name = self.kind == "class" and not (
-            self.name in ("predicted", "true") or self.name.isdecimal()
-        )
+
+
+def is_class_name(word: str) -> bool:
+    return not (word in ("predicted", "true") or word.isdecimal())
 
 
 class Progress(Protocol):
@@ -147,8 +167,14 @@ class OptionsButOutput(TypedDict, total=False):
     """The seed of everything random: samples, dropout, noise, projections."""
     batch_size: Annotated[int | None, _slice("B", least=1)]
     """Rows at a time. No result depends on it. Default: sized to memory."""
-    of: Annotated[str, _objective("OBJECTIVE")]
-    """What to differentiate: loss, step, class:predicted|true|K|NAME, output or layer:NAME."""
+    of: Annotated[str | Callable[..., object], _objective("OBJECTIVE")]
+    """What to differentiate: loss, step, class:predicted|true|K|NAME|WORD, output or layer:NAME."""
+    head: Annotated[str | None, _objective("NAME")]
+    """The model's output that 'class:' and 'output' refer to. Default: the first, or all."""
+    at: Annotated[object, _objective("INDEX|FILE")]
+    """The part of a row's output to sum: an index such as 3,2 or 10:20, last, or a .npy mask."""
+    against: Annotated[str | int | None, _objective("CLASS")]
+    """Subtract this class's score: why that class, and not this one?"""
     loss: Annotated[object, _objective("LOSS")]
     """A Keras loss in place of the compiled one, such as mse or 'Huber(delta=0.05)'."""
     from_logits: Annotated[bool | None, _objective()]
@@ -211,12 +237,13 @@ def parse(given: Mapping[str, object]) -> Options:
             )
         for flag in getattr(Options.__annotations__[name], "__metadata__", ()):
             flag.check(name, value)
-    return cast(Options, DEFAULTS | {n: value for n, value in given.items() if value is not None})
+    options = DEFAULTS | {name: value for name, value in given.items() if value is not None}
+    return cast(Options, options | {"of": Of(options["of"])})
 
 
 # These take a file. The others take the name of an array, which may be a .npy file.
 _FILES = ("code", "classes", "vocabulary", "baseline", "query", "checkpoints")
-_ARRAYS = ("x", "y", "sample_weight", "id", "by", "query_x", "query_y")
+_ARRAYS = ("x", "y", "sample_weight", "id", "by", "at", "query_x", "query_y")
 
 
 def named_files(options: Mapping[str, object]) -> list[Path]:

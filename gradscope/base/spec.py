@@ -50,6 +50,7 @@ class Signature:
     outputs: tuple[Output, ...]
     # required: no labels is an error. optional: read if present. unused: never read.
     labels: Literal["required", "optional", "unused"] = "required"
+    head: int | None = None  # the output that the user chose, which the classes' names belong to
 
     def unchecked(self) -> "Signature":
         """With no demands on the labels."""

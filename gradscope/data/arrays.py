@@ -95,6 +95,7 @@ class Field:
     flat: bool = False
     classes: tuple[str, ...] | None = None  # the names behind class numbers
     columns: tuple[str, ...] | None = None  # the names of a row's values, in a table
+    names: tuple[str, ...] | None = None  # along its last axis, only to be shown
     guessed: tuple[str, ...] = ()  # the keys of its columns, where no option chose them
     ordered: bool = False  # the source itself states the order of `classes`
 

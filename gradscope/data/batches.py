@@ -104,10 +104,12 @@ def check_batch(signature: Signature, x: Any, y: Any = None, sample_weight: Any 
     return _batch(rows, roles, Log(), scan=False)
 
 
-def _classified(labels: Sequence[Field | None], outputs: Sequence[Output]) -> int:
+def _classified(labels: Sequence[Field | None], signature: Signature) -> int:
     """The output that class names belong to."""
+    if signature.head is not None:
+        return signature.head
     named = (n for n, f in enumerate(labels) if f and (f.classes or is_text(f.array.dtype)))
-    return next(chain(named, (n for n, spec in enumerate(outputs) if spec.classes)), 0)
+    return next(chain(named, (n for n, spec in enumerate(signature.outputs) if spec.classes)), 0)
 
 
 class Data:
@@ -124,7 +126,7 @@ class Data:
     ) -> None:
         (x, y, weights), options = fields, contents.options
         scale = parse_scale(options.scale)
-        given, chosen = class_names(options.classes), _classified(y, signature.outputs)
+        given, chosen = class_names(options.classes), _classified(y, signature)
         y = [
             with_classes(field, spec, given if number == chosen else None, log) if field else None
             for number, (field, spec) in enumerate(zip(y, signature.outputs, strict=True))
@@ -138,6 +140,7 @@ class Data:
         # The labels to show beside a prediction, even where the objective reads none.
         self.labels, self.has_stated_classes = y, bool(given)
         self.groups: Array | None = None
+        self.split = ""  # such as train or test, where that is known
         self.notes, self.warnings = log.notes, log.warnings
         self.log, self._scale, self._live = log, scale, contents.is_live
         spec = signature.outputs[chosen] if signature.outputs else None

@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.messages import Message, Option
 from gradscope.base.spec import Input, Output
 from gradscope.data import keys
-from gradscope.data.arrays import Array, Field, Group
+from gradscope.data.arrays import Array, Field, Group, as_text, is_text
 from gradscope.data.inputs import fitted
 from gradscope.data.log import Log
 from gradscope.data.matching import Selection, named
@@ -51,7 +53,7 @@ class Contents:
             for key in (self.options.id, self.options.group)
         )
         if not any(spec.loss for spec in outputs):
-            return Selection(x, names=names, groups=groups)
+            return Selection(x, names=names, groups=groups, split=split)
         free = [key for key in self.arrays if key not in used]
         y: Group | None = self.assign(self.options.y, outputs, "y", self.label_array)
         weights = self.given_weights() or self._find_weights(free, outputs, split, log)
@@ -59,7 +61,7 @@ class Contents:
             y = self._find_labels(free, outputs, split, len(used), log)
         offer = self._offer(Message("{--y KEY} or {--y FILE.npy}"))
         missing = f"none are found in {self.name}.\n" + offer
-        return Selection(x, y, weights, missing, names, groups)
+        return Selection(x, y, weights, missing, names, groups, split)
 
     def by_number(self) -> None:
         """Refuse, if a row's number would not find the same example in the next run."""
@@ -120,7 +122,7 @@ class Contents:
 
     def _fields(self, chosen: list[str] | dict[str, str]) -> Group:
         def hinted(key: str) -> Field:
-            field = self.field(key)
+            field = self._with_names(self.field(key))
             others = [
                 other
                 for other, array in self.arrays.items()
@@ -134,6 +136,15 @@ class Contents:
         if isinstance(chosen, dict):
             return {name: hinted(key) for name, key in chosen.items()}
         return hinted(chosen[0]) if len(chosen) == 1 else [hinted(key) for key in chosen]
+
+    def _with_names(self, field: Field) -> Field:
+        """An array of texts such as `feature_names` names the last axis of an input."""
+        for array in (self.arrays[key] for key in keys.spelled(self.arrays, keys.FEATURE_NAMES)):
+            if array.shape == field.array.shape[1:][-1:] != () and is_text(array.dtype):
+                with suppress(GradscopeError):  # a pickled one is never read
+                    names = array.take(np.arange(array.shape[0]))
+                    return replace(field, names=tuple(map(as_text, names)))
+        return field
 
     def _list(self, chosen: Sequence[str] | None = None) -> str:
         shown = self.arrays if chosen is None else chosen

@@ -8,6 +8,7 @@ INPUTS = (
     *("tokens", "ids", "input_ids", "sequences", "text", "texts"),
 )
 LABELS = ("labels", "label", "targets", "target", "ys", "y_true", "class")
+FEATURE_NAMES = ("feature_names", "series_names", "channel_names", "columns", "names")
 WEIGHTS = ("sample_weight", "sample_weights")
 # In order of preference; the names in a group mean the same.
 SPLITS = (

@@ -24,6 +24,7 @@ class Selection:
     no_labels: str = "the data has none. Pass it as (x, y)."  # ends "the loss needs labels, but"
     names: Field | None = None  # of the rows
     groups: Field | None = None
+    split: str = ""
 
 
 def _slots(group: Group | None) -> list[Field | None]:

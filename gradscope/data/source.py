@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -13,18 +14,19 @@ import numpy as np
 from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message, Option
 from gradscope.base.spec import Input, Output, Signature
+from gradscope.data import keys
 from gradscope.data.alignment import Fields, aligned
 from gradscope.data.arrays import Array, Derived, Field, as_text, is_text
 from gradscope.data.batches import Data, input_adapters
 from gradscope.data.classes import with_classes
-from gradscope.data.contents import Contents
+from gradscope.data.contents import Contents, Inputs
 from gradscope.data.formats import open_file
 from gradscope.data.formats.table import Table
 from gradscope.data.frames import Frame, is_frame
 from gradscope.data.lists import class_names
 from gradscope.data.live import open_live
 from gradscope.data.log import Log
-from gradscope.data.matching import count_rows, match, match_inputs, members
+from gradscope.data.matching import count_rows, match, match_inputs, match_outputs, members
 from gradscope.data.npyfile import reading
 from gradscope.data.options import DataOptions, parse_scale, parse_slice
 from gradscope.data.preprocessed import Preprocessed, Preprocessor, holds_text
@@ -84,8 +86,9 @@ class Source:
         contents = self._contents
         outputs = () if signature.labels == "unused" else signature.outputs
         log, truth = deepcopy(contents.log), None
-        if signature.labels == "unused" and signature.outputs and signature.outputs[0].classes:
-            truth = self.truth(signature.inputs, signature.outputs[0].name)
+        head = signature.head or 0
+        if signature.labels == "unused" and signature.outputs and signature.outputs[head].classes:
+            truth = self.truth(signature.inputs, [spec.name for spec in signature.outputs], head)
         with reading(contents.name):
             selection = contents.select(signature.inputs, outputs, log)
             x, y, weights = match(selection, signature)
@@ -94,12 +97,16 @@ class Source:
             names = _row_names(selection.names, x[0], "id") if selection.names else None
             index = choose_rows(total, contents, names, log)
             data = Data(signature, fields, index, log, contents, names)
+            named = (selection.split, keys.qualifier(Path(contents.name).stem))
+            data.split = self._options.split or next(
+                filter(keys.SPLIT_NAMES.__contains__, named), ""
+            )
             if key := self._options.group:
                 data.groups = _row_names(selection.groups or contents.field(key), x[0], "by")
         if truth and truth.array.shape[0] >= total:
-            data.labels[0], data.class_names = truth, data.class_names or truth.classes
+            data.labels[head], data.class_names = truth, data.class_names or truth.classes
             count = len(data.class_names or ())
-            if count > (signature.outputs[0].classes or 0) and not self._options.classes:
+            if count > (signature.outputs[head].classes or 0) and not self._options.classes:
                 data.forget_classes()
         return data
 
@@ -107,18 +114,21 @@ class Source:
         """Once it is bound: refuse, if a row's number would not find the same example again."""
         self._contents.by_number()
 
-    def class_names(self, inputs: tuple[Input, ...] | None, output: str) -> tuple[str, ...]:
-        truth = self.truth(inputs, output)
+    def class_names(self, inputs: Inputs, outputs: Sequence[str], head: int) -> tuple[str, ...]:
+        truth = self.truth(inputs, outputs, head)
         return class_names(self._options.classes) or (truth and truth.classes) or ()
 
-    def truth(self, inputs: tuple[Input, ...] | None, output: str) -> Field | None:
-        """Labels that are only shown, so whatever is wrong with them is no error."""
-        spec, log = Output(output, (), "other"), Log()
-        with suppress(GradscopeError), reading(self._contents.name):
-            for field in members(self._contents.select(inputs, (spec,), log).y or [])[:1]:
-                count_rows([field])
-                names = class_names(self._options.classes)
-                return with_classes(replace(field, flat=True), spec, names, log)
+    def truth(self, inputs: Inputs, outputs: Sequence[str], head: int) -> Field | None:
+        """One output's labels. They are only shown, so whatever is wrong with them is no error."""
+        specs, log = [Output(name, (), "other") for name in outputs], Log()
+        # The data may hold labels for all the outputs, or for this one alone.
+        for own in (specs, [replace(s, loss=s.loss if s is specs[head] else None) for s in specs]):
+            with suppress(GradscopeError), reading(self._contents.name):
+                group = self._contents.select(inputs, own, log).y
+                if field := match_outputs(group, own, "labels")[head]:
+                    count_rows([field])
+                    names = class_names(self._options.classes)
+                    return with_classes(replace(field, flat=True), specs[head], names, log)
         return None
 
 

@@ -13,7 +13,9 @@ from gradscope.engine.graphs import Traced, map_tensors, outermost, rows_of
 from gradscope.engine.program import Program
 from gradscope.engine.request import Request, Results
 from gradscope.engine.trace.batch import BatchGradients, trace_batch, trace_penalty
-from gradscope.engine.trace.objectives import Loss, make_objective
+from gradscope.engine.trace.classes import ClassScore
+from gradscope.engine.trace.objectives import Loss, Objective, StepLoss
+from gradscope.engine.trace.outputs import LayerSum, OutputSum, OwnFunction
 from gradscope.engine.trace.plan import Plan, make_plan
 from gradscope.engine.trace.structure import Structure
 from gradscope.models.failures import explained
@@ -28,7 +30,7 @@ class Engine:
         self.network = Network(model, example, settings)
         self.names = self.network.names
         self.structure = Structure(self.network)
-        self.objective = make_objective(self.structure)
+        self.objective = _objective(self.structure)
         self.signature = self.objective.signature()
         self.direction: dict[str, tf.Variable] = {}  # that curvature is multiplied by
         self._plans: dict[Hashable, Plan] = {}
@@ -90,6 +92,15 @@ class Engine:
                     self.objective, weights, feed, penalty and not as_rows, not as_rows
                 )
             return self._batch_graphs[key](feed)
+
+
+def _objective(structure: Structure) -> Objective:
+    of = structure.network.settings.of
+    if of.function:
+        return OwnFunction(structure, of.function)
+    if of.is_loss:
+        return Loss(structure) if of == "loss" else StepLoss(structure)
+    return {"class": ClassScore, "layer": LayerSum, "output": OutputSum}[of.kind](structure)
 
 
 def _layout(feed: Feed) -> str:

@@ -70,7 +70,7 @@ class Results:
     sites: dict[Place, tf.Tensor] = field(default_factory=dict)
     values: dict[Place, tf.Tensor] = field(default_factory=dict)
     ids: dict[Place, tf.Tensor] = field(default_factory=dict)  # behind the values at embeddings
-    classes: tf.Tensor | None = None
+    classes: dict[str, tf.Tensor] = field(default_factory=dict)  # "class", and any "against"
     outputs: dict[str, tf.Tensor] = field(default_factory=dict)
     # Until the request has `sizes`, the shapes at those places are all that is computed.
     shapes: dict[Place, tf.Tensor] = field(default_factory=dict)

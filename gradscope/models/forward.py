@@ -35,7 +35,8 @@ class Feed:
     sample_weight: tuple[tf.Tensor | None, ...] = ()
     embedded: dict[str, tf.Tensor] = field(default_factory=dict)  # in place of ids or integers
     real: tuple[tf.Tensor, ...] = ()  # x before it was moved, whose masks are kept
-    classes: tf.Tensor | None = None  # in place of those that a class score would choose
+    # In place of those that a class score would choose, as in Results.
+    classes: dict[str, tf.Tensor] = field(default_factory=dict)
     column: tf.Tensor | None = None  # of the curvature's square root, for each row
     clip: tf.Tensor | None = None  # for each row, the most that its gradient's norm may be
     lengths: tuple[tf.Tensor | None, ...] = ()  # as in a Batch

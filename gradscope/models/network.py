@@ -25,7 +25,11 @@ class Settings:
     from_logits: bool | None = None
     training: bool = False
     seed: int = 0
-    named: str | None = None  # `of` as the user gave it, where a class goes by name
+    head: str | None = None
+    at: object = None
+    against: str | int | None = None
+    names: tuple[str, ...] = ()  # of the classes
+    words: tuple[str, ...] = ()  # the vocabulary that the user gave
     loss_problem: str | None = None  # why the saved loss could not be loaded
     # A row of the labels, where the model does not say what it takes.
     labels: list[np.ndarray] | dict[str, np.ndarray] = field(default_factory=list)

@@ -82,9 +82,11 @@ def output_names(model: "keras.Model", outputs: object) -> list[str]:
     return ["output"] if count == 1 else [f"output_{position}" for position in range(count)]
 
 
-def first_output_name(model: "keras.Model") -> str:
-    """As far as it is known before the model is called."""
-    return str(next(iter(getattr(model, "output_names", None) or ()), "output"))
+def declared_outputs(model: "keras.Model") -> list[str]:
+    """Their names, as far as they are known before the model is called."""
+    if (outputs := optional(model, "_outputs_struct")) is not None:
+        return output_names(model, outputs)
+    return list(getattr(model, "output_names", None) or ["output"])
 
 
 def _input_structure(model: "keras.Model") -> Any:

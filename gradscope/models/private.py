@@ -36,6 +36,7 @@ _HOMES: dict[str, tuple[str | None, str | None]] = {
     "_non_trainable_variables": ("layers.layer", None),
     "_non_trainable_weights": (None, "engine.base_layer"),
     "_output_mode": ("layers.preprocessing.text_vectorization",) * 2,
+    "_outputs_struct": ("ops.function", None),
     "_self_tracked_trackables": (None, "engine.base_layer"),
     "_trainable": ("layers.layer", "engine.base_layer"),
     "_trainable_variables": ("layers.layer", None),

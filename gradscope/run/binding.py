@@ -7,11 +7,10 @@ from dataclasses import replace
 import keras
 import numpy as np
 
-from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message
-from gradscope.base.options import Of
+from gradscope.base.options import Of, is_class_name
 from gradscope.data import Input, Output, Signature, Source, synthetic
-from gradscope.data.arrays import as_text
 from gradscope.data.preprocessed import Preprocessor
 from gradscope.engine.engine import Engine
 from gradscope.engine.trace.objectives import NoLoss
@@ -26,7 +25,7 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
     declared = ports.declared_inputs(opened.model)
     if (
         source
-        and (preprocessor := preprocessor_of(opened.model))
+        and (preprocessor := preprocessor_of(opened.model, settings))
         and not source.preprocess(preprocessor)
     ):
         opened.notes.append("The data is not text, so the model's preprocessor is not applied.")
@@ -41,9 +40,11 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
     elif now != declared:
         example = source.example(now)
     model, settings = opened.model, replace(settings, loss_problem=opened.loss_problem)
-    if source and settings.of.by_name:
-        names = source.class_names(now, ports.first_output_name(model))
-        return _for_class(model, example, settings, names)
+    words = settings.of.name, str(settings.against or 0)
+    if source and settings.of.kind == "class" and any(map(is_class_name, words)):
+        outputs = ports.declared_outputs(model)
+        head = outputs.index(settings.head) if settings.head in outputs else 0
+        settings = replace(settings, names=settings.names or source.class_names(now, outputs, head))
     loss = losses.saved_loss(model) if settings.loss is None else settings.loss
     has_step = losses.overrides(model, "train_step")
     only_step = has_step and not (
@@ -71,40 +72,23 @@ def engine_for(opened: Opened, source: Source | None, settings: Settings) -> Eng
         raise
 
 
-def _for_class(
-    model: keras.Model, example: Example, settings: Settings, names: tuple[str, ...]
-) -> Engine:
-    if (name := as_text(settings.of.name)) not in names:
-        known = (
-            f"The classes are {listing(names)}"
-            if names
-            else Message("Name the classes with {--classes=}")
-        )
-        raise GradscopeError(
-            f"there is no class '{name}'.\n"
-            + known
-            + ". Or use class:predicted, class:true or a number."
-        )
-    of = Of(f"class:{names.index(name)}")
-    engine = Engine(model, example, replace(settings, of=of, named=settings.of))
-    if (count := engine.signature.outputs[0].classes) not in (None, len(names)):
-        raise GradscopeError(
-            f"the model has {count} classes and {len(names)} are named, so the number of '{name}' "
-            "is unknown.\n" + Message("List all with {--classes=}.")
-        )
-    return engine
-
-
-def preprocessor_of(model: keras.Model) -> Preprocessor | None:
+def preprocessor_of(model: keras.Model, settings: Settings | None = None) -> Preprocessor | None:
     """What keras-hub's `fit` passes raw text through, before the model's own inputs."""
     preprocessor, declared = getattr(model, "preprocessor", None), ports.declared_inputs(model)
     if not (callable(preprocessor) and declared) or any(p.dtype == "string" for p in declared):
         return None
 
+    # Or a language model's next token would be the one after the end of the text.
+    is_prompt = (
+        settings and not settings.of.is_loss and getattr(preprocessor, "add_end_token", False)
+    )
+
     def run(texts: list[str]) -> tuple[object, ...]:
         with explained("the model's preprocessor failed"):
-            parts = keras.utils.unpack_x_y_sample_weight(preprocessor(texts))
-        return tuple(part for part in parts if part is not None)
+            x, y, followed = keras.utils.unpack_x_y_sample_weight(preprocessor(texts))
+        if is_prompt and followed is not None and "padding_mask" in x:
+            x = x | {"padding_mask": followed}
+        return tuple(part for part in (x, y, followed) if part is not None)
 
     return run
 

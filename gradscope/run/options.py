@@ -10,6 +10,8 @@ from gradscope.base.errors import GradscopeError
 from gradscope.base.messages import Message, Option
 from gradscope.base.options import DEFAULTS, IN_ONE_GO, Of, Options
 from gradscope.data import DataOptions
+from gradscope.data.lists import class_names, read_list
+from gradscope.engine.trace.objectives import Objective
 from gradscope.models.network import Settings
 
 # These say how a run is carried out, and change no number in its result.
@@ -31,7 +33,12 @@ def data_options(options: Options) -> DataOptions:
 
 def settings(options: Options) -> Settings:
     given = {name: value for name, value in options.items() if name in vars(Settings())}
-    return Settings(**given | {"of": Of(options["of"])})  # type: ignore[arg-type]
+    of, encoding = Of(options["of"]), options["encoding"]
+    if of.kind == "class":
+        given["names"] = class_names(options["classes"], encoding) or ()
+        vocabulary = options["vocabulary"]
+        given["words"] = () if vocabulary is None else read_list(vocabulary, encoding)
+    return Settings(**given | {"of": of})  # type: ignore[arg-type]
 
 
 def meaning(options: Options) -> dict[str, object]:
@@ -40,7 +47,11 @@ def meaning(options: Options) -> dict[str, object]:
 
 
 def unused(
-    options: Options, ignores: Collection[str], live_model: bool, has_data: bool
+    options: Options,
+    objective: Objective,
+    ignores: Collection[str] = (),
+    live_model: bool = False,
+    has_data: bool = True,
 ) -> list[str]:
     """A warning for each option that was given, and that this run cannot use."""
     of = Of(options["of"])
@@ -56,9 +67,9 @@ def unused(
         (not (has_data or has_lists), "encoding", "no text is read"),
         (options["output"] is None, "force", "no file is written"),
         (not of.is_loss, "sample_weight class_weight", chosen + " has no sample weights"),
-        (of.kind in ("output", "layer"), "loss from_logits", chosen + " has no loss"),
     ]
-    reasons = {name: _IGNORED[name] for name in ignores}
+    ignores = [name for name in ignores if name != "vocabulary" or not objective.words]
+    reasons: dict[str, str] = {name: _IGNORED[name] for name in ignores} | objective.ignores
     reasons |= {name: why for applies, names, why in cases if applies for name in names.split()}
     return [
         Message("{} has no effect, because {}.", Option(name), reasons[name])

@@ -22,7 +22,8 @@ class Predictions:
 
     def __init__(self, engine: Engine, data: Data) -> None:
         self._engine, self._data, outputs = engine, data, engine.signature.outputs
-        self._output = output = next((output for output in outputs if output.loss), outputs[0])
+        head = engine.signature.head or 0
+        self._output = output = next((output for output in outputs if output.loss), outputs[head])
         self._brief = sum(size != 1 for size in output.shape) <= 1
         self.request = Request(outputs=self._brief)
 

@@ -31,10 +31,12 @@ def writer_for(
     attrs = {
         "command": command,
         "options": described,
-        "objective": setup.engine.objective.description,
+        "objective": (objective := setup.engine.objective).description,
+        "summed": objective.summed,
         "model": model,
         "model_hash": model_hash(setup) if output else opened.digest or None,
         "data": data,
+        "split": setup.data.split or None,
         "classes": setup.data.class_names,
         "versions": {
             "gradscope": __version__,
@@ -62,7 +64,7 @@ def writer_for(
         resume=resume,
         resuming=options["resume"],
     )
-    writer.warn(*unused(options, ignores, not opened.files, setup.given[1] is not None))
+    writer.warn(*unused(options, objective, ignores, not opened.files, setup.given[1] is not None))
     return writer
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError, check_choice
 from gradscope.base.messages import with_keywords
-from gradscope.base.options import Flag, Matrix, Model, Of, Patterns, Reduction
+from gradscope.base.options import Flag, Keys, Matrix, Model, Patterns, Reduction, parse
 from gradscope.base.public import keyword_errors, public
 from gradscope.base.spec import check_reduction
 from gradscope.data import DataOptions, check_batch, open_source
@@ -28,12 +28,12 @@ from gradscope.models.changes import Fingerprint
 from gradscope.models.failures import OutOfMemory
 from gradscope.models.forward import Feed
 from gradscope.models.loading import open_model
-from gradscope.models.network import Settings
 from gradscope.models.patterns import choose_layers, choose_weights
 from gradscope.run import caveats
 from gradscope.run.binding import engine_for, preprocessor_of
 from gradscope.run.coupling import refuse_rows
 from gradscope.run.loop import feed_rows
+from gradscope.run.options import settings, unused
 from gradscope.run.programs import in_parts, missing_sites, no_gradient, sized, varying_sites
 from gradscope.run.symbolic import as_symbolic, check_precision, stand_ins, symbolic_feed
 
@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
 _LEAST_COMPILED_ROWS = 16
+_SETTINGS = {"of", "head", "at", "against", "classes", "vocabulary", "loss", "from_logits"}
+_SETTINGS |= {"training", "seed"}
 
 Tensors = dict[str, tf.Tensor]
 Arguments = ParamSpec("Arguments")
@@ -75,7 +77,12 @@ class Scope:
         loss: object = None,
         weights: Patterns = None,
         *,
-        of: str = "loss",
+        of: str | Callable[..., object] = "loss",
+        head: str | None = None,
+        at: object = None,
+        against: str | int | None = None,
+        classes: Keys | None = None,
+        vocabulary: Keys | None = None,
         from_logits: bool | None = None,
         training: bool = False,
         seed: int = 0,
@@ -85,7 +92,8 @@ class Scope:
     ) -> None:
         """Nothing is traced until a method is called."""
         self._opened = open_model(model, code=code, trust=trust)
-        self._settings = Settings(Of(of), loss, from_logits, training, seed)
+        self._options = parse({name: v for name, v in locals().items() if name in _SETTINGS})
+        self._settings = settings(self._options)
         self._choice = weights, include_frozen
         self._weights: tuple[tuple[str, ...], dict[str, str]] | None = None
         self._engines: dict[Hashable, Engine] = {}
@@ -206,7 +214,7 @@ class Scope:
             if symbolic:
                 x, y, sample_weight = stand_ins(symbolic)
             elif (
-                (preprocessor := preprocessor_of(self._opened.model))
+                (preprocessor := preprocessor_of(self._opened.model, self._settings))
                 and not isinstance(x, dict)
                 and is_text((texts := np.asarray(x)).dtype)
             ):
@@ -228,8 +236,8 @@ class Scope:
         key = tuple((field.array.shape[1:], field.array.dtype) for field in fields)
         if key not in self._engines:
             source = open_source((x,) if y is None else (x, y), DataOptions())
-            self._engines[key] = engine_for(self._opened, source, self._settings)
-            for text in caveats.warnings(self._engines[key]):
+            self._engines[key] = engine = engine_for(self._opened, source, self._settings)
+            for text in caveats.warnings(engine) + unused(self._options, engine.objective):
                 warnings.warn(with_keywords(text), stacklevel=6)
         return self._engines[key]
 

@@ -107,8 +107,7 @@ class Setup(ExitStack):
         try:
             guesses.check_classes(engine, data)
         except Doubt:
-            by_name = engine.network.settings.named is not None
-            if engine.signature.labels != "unused" or by_name or needed:
+            if engine.signature.labels != "unused" or engine.objective.by_name or needed:
                 raise
             data.forget_classes()
             data.log.note(
@@ -123,7 +122,7 @@ class Setup(ExitStack):
         """The inputs of DATA from its first row on, whichever rows were chosen."""
         whole = replace(self._choice, slice=slice(most), sample=None, rows=None)
         with closing(open_source(self.given[1], whole)) as source:
-            source.preprocess(preprocessor_of(self.opened.model))
+            source.preprocess(preprocessor_of(self.opened.model, self.engine.network.settings))
             yield source.bind(replace(self.engine.signature, labels="unused"))
 
     def program(

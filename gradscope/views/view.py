@@ -32,9 +32,10 @@ class View:
             if isinstance(path := result.attrs.get(name), str):
                 title += f" {word} {Path(path).name}"
         if "examples/index" in result:
-            facts.append(counted(len(result["examples/index"]), "example"))
+            split = f" of the {part} split" if (part := result.attrs.get("split")) else ""
+            facts.append(counted(len(result["examples/index"]), "example") + split)
         if isinstance(objective := result.attrs.get("objective"), str):
-            facts.append(f"objective: {objective}")
+            facts += filter(None, [f"objective: {objective}", result.attrs.get("summed")])
         if "examples/loss" in result and (losses := result["examples/loss"]).size:
             with np.errstate(all="ignore"):
                 total = sum(block.sum(dtype=np.float64) for block in blocks(losses))

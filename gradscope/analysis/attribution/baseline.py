@@ -1,17 +1,18 @@
-"""Where integrated gradients start: a number, an array, a file or the mean."""
+"""What stands for an absent feature: a number, an array, a file or the mean."""
 
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gradscope.analysis.attribution.moved import MovableBatch, Points
+from gradscope.analysis.attribution.moved import MovableBatch, Mover, Points
 from gradscope.analysis.attribution.padding import Padding
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.base.messages import Message
 from gradscope.data import Batch, Input
 from gradscope.data.inputs import adapt_input, fitted
 from gradscope.data.log import Excerpt, Log
@@ -21,10 +22,27 @@ from gradscope.run.setup import Setup
 _JUDGED_ROWS, _LEAST_ROWS, _JUDGED_VALUES = 512, 8, 2**20
 
 
-def starting_points(
-    setup: Setup, baseline: object, trial: MovableBatch, padding: Padding
-) -> Points:
-    """One row for each point of the trial's. An input with no baseline starts from zeros."""
+def baseline_points(mover: Mover, baseline: object) -> tuple[Points, str]:
+    """One row for each point of a batch, and what to call them."""
+    setup = mover.setup
+    if isinstance(baseline, str) and baseline == "mean":
+        return _mean(setup, mover.trial, mover.padding), "the data's mean"
+    name = "zeros" if baseline is None else "the baseline"
+    if baseline is not None and setup.engine.objective.encodings.sites:
+        name += ", read as token ids where the input is ids"
+    return _given(setup, baseline, mover.trial, mover.padding), name
+
+
+def zero_warnings(mover: Mover) -> Iterator[str]:
+    if far := _far_from_zero(mover.setup, mover.trial, mover.padding):
+        yield (
+            f"The baseline of zeros lies far outside the data in {listing(far, 4)}, so each row is "
+            "compared with one that never occurs. " + Message("Use {--baseline mean}.")
+        )
+
+
+def _given(setup: Setup, baseline: object, trial: MovableBatch, padding: Padding) -> Points:
+    """An input with no baseline starts from zeros."""
     encodings, ports = setup.engine.objective.encodings.sites, setup.engine.signature.inputs
     points = {name: np.zeros_like(point[:1]) for name, point in trial.points.items()}
     sources = {
@@ -44,7 +62,7 @@ def starting_points(
     return points
 
 
-def mean_points(setup: Setup, trial: MovableBatch, padding: Padding) -> Points:
+def _mean(setup: Setup, trial: MovableBatch, padding: Padding) -> Points:
     """The mean of the real, finite values at each position over all of DATA; for ids, embedded."""
 
     def sums(batch: Batch) -> Points:
@@ -89,7 +107,7 @@ def first_rows(setup: Setup, trial: MovableBatch, padding: Padding) -> dict[str,
     }
 
 
-def far_from_zero(setup: Setup, trial: MovableBatch, padding: Padding) -> list[str]:
+def _far_from_zero(setup: Setup, trial: MovableBatch, padding: Padding) -> list[str]:
     """The features for which zero lies over two standard deviations beyond DATA's first rows."""
     found, inputs = [], first_rows(setup, trial, padding)
     for port, field in zip(setup.engine.signature.inputs, setup.data.fields[0], strict=True):

@@ -49,6 +49,10 @@ class Padding:
         self._marks: dict[int, tuple[int, list[Place]]] = {}
         self.mask_inputs: list[str] = []
 
+    @property
+    def exists(self) -> bool:
+        return self._exists or bool(self._marks)
+
     def find_mask_inputs(self, trial: Batch, data: Batch) -> None:
         """An input is a mask if a layer takes it as one, or if it switches another's steps off."""
         structure = self._engine.structure

@@ -141,6 +141,8 @@ class Influence(Scoring):
         ]
         records = [self.predictions.describe(queries, n) | one for n, one in enumerate(found)]
         writer.record("queries", records)
+        if queries.split:
+            writer.attribute("query_split", queries.split)
         writer.put(("queries", "index"), queries.index)
         if (names := queries.names(queries.index)) is not None:
             writer.put(("queries", "name"), names)

@@ -30,7 +30,7 @@ def open_queries(setup: Setup, query: object, choice: dict[str, Any]) -> Data:
         )
         source = _with_id(query, options, setup)
         try:
-            source.preprocess(preprocessor_of(setup.opened.model))
+            source.preprocess(preprocessor_of(setup.opened.model, setup.engine.network.settings))
             # Columns that the user listed keep that order, and one column of labels needs no name.
             y = [field if field and len(field.columns or ()) > 1 else None for field in y]
             like = () if _listed(choice["x"]) else x, () if _listed(choice["y"]) else y

@@ -16,7 +16,7 @@ from gradscope.engine.trace import reasons
 from gradscope.engine.trace.backward import backward
 from gradscope.engine.trace.factoring import Factoring
 from gradscope.engine.trace.flattening import Expressions, flatten
-from gradscope.engine.trace.objectives import ClassScore, Objective
+from gradscope.engine.trace.objectives import Objective
 from gradscope.engine.trace.sites import Site, find_sites, hooks_for
 from gradscope.models.dialect import is_float
 from gradscope.models.forward import Feed, Forward, forward
@@ -162,8 +162,8 @@ def _values(
     for name, output in zip(objective.structure.output_names, run.outputs, strict=True):
         if request.outputs and is_float(output):
             results.outputs[name] = _as_row(tf.cast(output, dtype))
-    if request.values and isinstance(objective, ClassScore):
-        return replace(results, classes=_as_row(objective.classes(run)))
+    if request.values:
+        results.classes.update(graphs.map_tensors(_as_row, objective.classes(run)))
     return results
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gradscope.views.drawing.spans import Inline
-from gradscope.views.reading.examples import Explained, Sample
+from gradscope.views.reading.attributions import Explained
+from gradscope.views.reading.examples import Sample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,7 +47,7 @@ class Table:
         return cls({name: [row[n] for row in rows] for n, name in enumerate(headings)}, right)
 
 
-@dataclass
+@dataclass(eq=False)
 class Chart:
     draw: Draw
     size: tuple[float, float]  # in inches

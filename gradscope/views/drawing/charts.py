@@ -9,8 +9,10 @@ import numpy as np
 
 from gradscope.base.text import safe
 from gradscope.views.drawing.blocks import Chart, Draw
+from gradscope.views.drawing.pictures import strengths, washed
 from gradscope.views.drawing.spans import number
-from gradscope.views.reading.examples import Scored, strength
+from gradscope.views.reading.attributions import Scored, strength
+from gradscope.views.reading.examples import Series
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +22,7 @@ INK, SOFT, RULE, ACCENT = "#1b2130", "#5a6375", "#e0e3e9", "#2a62d4"
 _UP, _DOWN, _ALARM = "#eb4014", "#1a6bf2", "#d63a3a"
 MOST_WEIGHTS = 24  # in one chart
 _LIMIT = 1e100  # matplotlib's arithmetic on limits overflows near float64's own
-_BUCKETS, _MARKED_POINTS, _LONGEST_NAME, _MOST_BARS = 80, 24, 44, 14
+_BUCKETS, _MARKED_POINTS, _LONGEST_NAME, _MOST_BARS, _MOST_SERIES = 80, 24, 44, 14, 8
 
 
 def is_wide(values: np.ndarray) -> bool:
@@ -56,6 +58,38 @@ def strongest(scored: list[Scored]) -> Chart:
     if len(rest := shown[_MOST_BARS - 1 :]) > 1:
         shown[_MOST_BARS - 1 :] = [(f"{len(rest):,} others", sum(score for _, score in rest))]
     return Chart(bars(shown, "score", signed=True), (4.9, 0.45 + 0.21 * len(shown)))
+
+
+def over_time(series: Series, small: bool = False) -> Chart:
+    """A line for each of the strongest series, in a band of its own that its scores colour."""
+    scores, values, steps = series.scores, series.values, series.steps
+    sizes = np.zeros(len(series.names)) if scores is None else np.abs(scores).sum(axis=0)
+    shown = np.sort(np.argsort(-sizes, kind="stable")[: 4 if small else _MOST_SERIES])
+    rest = len(series.names) - len(shown)
+
+    def draw(axes: Axes) -> None:
+        left, right = (steps.min() - 0.5, steps.max() + 0.5) if len(steps) else (0, 1)
+        if scores is not None and len(steps):
+            levels = np.zeros((len(shown), np.ptp(steps) + 1))
+            levels[:, steps - steps.min()] = strengths(scores)[:, shown].T
+            extent = (left, right, len(shown) - 0.5, -0.5)
+            axes.imshow(washed(levels), aspect="auto", interpolation="none", extent=extent)
+        for band, y in enumerate(() if values is None else _drawable(values[:, shown].T)):
+            finite = y[np.isfinite(y)]
+            low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+            height = (y - (low + high) / 2) / (high - low or 1)
+            axes.plot(steps, band - 0.75 * height, color=INK, linewidth=1)
+        axes.hlines(np.arange(1, len(shown)) - 0.5, left, right, RULE, linewidth=1)
+        _name_rows(axes, [series.names[n] for n in shown])
+        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        axes.set(
+            xlim=(left, right),
+            xlabel="step" + (f" ({rest:,} more series not shown)" if rest else ""),
+        )
+        axes.spines["left"].set_visible(False)
+
+    band = 0.25 if small else 0.45
+    return Chart(draw, (2.5 if small else 4.9, 0.55 + band * max(2, len(shown))))
 
 
 def spreads(axes: Axes, names: Sequence[str], spread: np.ndarray, bad: np.ndarray) -> None:

@@ -5,6 +5,11 @@ from PIL import Image
 
 _CHANNELS = (1, 3, 4)
 _POSITIVE, _NEGATIVE, _NOT_FINITE = (0.92, 0.25, 0.08), (0.1, 0.42, 0.95), (1.0, 0.0, 1.0)
+_REGION, _OUTLINED = (0.0, 0.75, 0.25), 160  # its colour, and the least side that it is drawn at
+_NINTHS = (
+    *("top left", "top", "top right", "left", "centre", "right"),
+    *("bottom left", "bottom", "bottom right"),
+)
 
 
 def as_image(values: np.ndarray) -> np.ndarray | None:
@@ -28,6 +33,33 @@ def overlay(image: np.ndarray | None, heat: np.ndarray, side: int) -> np.ndarray
     colour = np.where(heat > 0, _POSITIVE, _NEGATIVE)
     mixed = pale + 0.9 * np.abs(level) * (colour - pale)
     return np.where(np.isfinite(heat), mixed, _NOT_FINITE)
+
+
+def outlined(colours: np.ndarray, region: np.ndarray | None) -> np.ndarray:
+    """With a line round the region, if that has the picture's proportions."""
+    height, width = colours.shape[:2]
+    if region is None or not 0.8 < region.shape[0] * width / (region.shape[1] * height) < 1.25:
+        return colours
+    zoom = -(-_OUTLINED // max(height, width))  # so that the line is thinner than a large pixel
+    colours = colours.repeat(zoom, axis=0).repeat(zoom, axis=1)
+    size, how = (zoom * width, zoom * height), Image.Resampling.BOX
+    inside = np.asarray(Image.fromarray(region.astype("f4")).resize(size, how)) > 0
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(inside, 2), (5, 5))
+    return np.where((inside & ~around.all(axis=(2, 3)))[..., None], _REGION, colours)
+
+
+def strongest_part(heat: np.ndarray) -> str | None:
+    """The ninth of a map that holds most of its positive scores."""
+    parts = _resized(
+        np.nan_to_num(heat, posinf=0).clip(0).repeat(3, 0).repeat(3, 1)[..., None], 3, 3
+    )
+    return _NINTHS[parts.argmax()] if parts.any() else None
+
+
+def washed(levels: np.ndarray) -> np.ndarray:
+    """Strengths from -1 to 1 as colours that let the page show through."""
+    colours = np.where(levels[..., None] > 0, _POSITIVE, _NEGATIVE)
+    return np.concatenate([colours, 0.75 * np.abs(levels[..., None])], axis=-1)
 
 
 def tint(level: float) -> str:

@@ -13,13 +13,14 @@ from gradscope.base.text import safe
 from gradscope.store import Stored
 from gradscope.views.drawing import charts
 from gradscope.views.drawing.blocks import Block, Chart, Group, Section, Table, Text
-from gradscope.views.drawing.pictures import overlay, strengths, tint
-from gradscope.views.drawing.spans import Span
-from gradscope.views.reading import examples, frames, records
-from gradscope.views.reading.examples import Explained, Scored, explained, strength
+from gradscope.views.drawing.pictures import outlined, overlay, strengths, strongest_part, tint
+from gradscope.views.drawing.spans import Inline, Span
+from gradscope.views.reading import attributions, frames, records
+from gradscope.views.reading.attributions import Explained, Scored, explained, method_of, strength
+from gradscope.views.reading.examples import Samples, Series, feature_names
 from gradscope.views.reading.records import is_wrong, objective_name, row_title, value_text
 from gradscope.views.reading.values import entries
-from gradscope.views.sections import gradients
+from gradscope.views.sections import checks, gradients
 from gradscope.views.view import View
 
 _METHODS = {
@@ -30,6 +31,7 @@ _METHODS = {
     "gradcam": "Grad-CAM",
 }
 _FEW_ROWS, _FEATURES, _WORDS, _STRONGEST, _BAR = 8, 16, 400, 6, 20  # in a terminal
+_FIRST_ROWS, _BARS = 3, "▁▂▃▄▅▆▇█"
 _MOST_PICTURES, _MOST_PANELS, _SIDE, _MOST_COLUMNS = 40, 12, 256, 1000
 
 
@@ -41,28 +43,39 @@ class Intermediate(View):
     def shown(self) -> list[Explained]:
         return list(explained(self.result))
 
+    @property
+    def is_attribution(self) -> bool:
+        """Whether the user asked what matters, and not for the gradients themselves."""
+        of = self.result.attrs.get("options", {}).get("of", "loss")
+        asked = method_of(self.result) != "gradient" or "check" in self.result.records
+        return asked or (self._is_few and of.partition(":")[0] in ("class", "output", "function"))
+
+    @property
+    def _is_few(self) -> bool:
+        return "examples/index" in self.result and len(self.result["examples/index"]) <= _FEW_ROWS
+
     def headline(self) -> Iterator[str]:
         if not (shown := self.shown):
             yield from super().headline()
         subject = " for its loss" if objective_name(self.result) == "loss" else ""
-        yield from (_example(one, subject) for one in shown[:2])
+        yield from (_example(one, self.result.attrs.get("split"), subject) for one in shown[:2])
         if len(shown) > 2 and (wrong := sum(is_wrong(one.record) for one in shown)):
             yield f"The model misclassifies {wrong} of the {len(shown)} examples shown."
+        if verdict := checks.verdict(self.result):
+            yield verdict
 
     def table(self, width: int, full: bool) -> Iterator[Block]:
         result = self.result
-        few = "examples/index" in result and len(result["examples/index"]) <= _FEW_ROWS
-        for one in (shown := self.shown if few else []):
+        shown = self.shown if self._is_few else self.shown[:_FIRST_ROWS] * self.is_attribution
+        for one in shown:
             yield Text(Span(f"Row {records.caption(result, one.record)}", "bold"))
-            if one.features:
-                yield _features(one.features[:_FEATURES])
-            if weaker := one.features[_FEATURES:]:
-                yield Text(Span(f"and {len(weaker):,} weaker features", "dim"))
-            for words in one.texts.values():
-                yield from _text(words)
-            if one.features or one.texts:
-                yield Text()
+            yield from _answer(one)
+            yield Text()
+        if verdict := checks.verdict(result):
+            yield from (Text(Span(verdict, "bold")), Text(checks.figures(result)), Text())
         if shown:
+            if not self._is_few:
+                yield Text(f"These are the first {len(shown)} rows. The result holds them all.")
             pictured = any(one.maps for one in shown)
             yield Text("`gradscope report` draws the maps." if pictured else _meaning(result))
             is_class = isinstance(shown[0].record.get("prediction"), str | int)
@@ -70,8 +83,11 @@ class Intermediate(View):
                 yield Text(
                     Message("For what speaks for the prediction, use {--of class:predicted}.")
                 )
-            yield Text()
-        yield from gradients.table(result, full, *self.headings)
+        if shown and self.is_attribution:
+            yield from gradients.remarks(result)
+        else:
+            yield from [Text()] if shown else []
+            yield from gradients.table(result, full, *self.headings)
 
     def sections(self) -> Iterator[Block]:
         result, cards, pictures = self.result, [], 0
@@ -81,10 +97,15 @@ class Intermediate(View):
         if not cards:  # beside attributions, the spread of the gradients' sizes says nothing
             yield from super().sections()
             return
-        method = _METHODS.get(examples.method_of(result), examples.method_of(result))
+        method = _METHODS.get(method_of(result), method_of(result))
         first = f", for the first {len(cards)}" if len(cards) < len(result["examples/loss"]) else ""
         lead = f"By {method}{first}. {_meaning(result)} Each example has its own scale."
-        yield Section("Attributions", lead, [Group("cards", cards)])
+        if self.shown[0].region is not None and self.shown[0].maps:
+            lead += " The green line marks the part of the output that is explained."
+        remarks = [replace(text, kind="remark") for text in gradients.remarks(result)]
+        yield Section("Attributions", lead, [Group("cards", cards), *remarks])
+        if verdict := checks.verdict(result):
+            yield Section("Check", "", [Text(Span(verdict, "bold")), Text(checks.figures(result))])
 
     def plot(self) -> list[Chart]:
         panels = []
@@ -95,10 +116,11 @@ class Intermediate(View):
             )
             title = f"{safe(row_title(one.record))}\n{safe(said)}"
             for image, heat in one.maps.values():
-                draw = partial(charts.picture, colours=overlay(image, heat, _SIDE))
-                panels.append(Chart(draw, (2.5, 2.3), title))
-            for scored in filter(None, [*one.texts.values(), one.features]):
-                panels.append(replace(charts.strongest(scored), title=title))
+                colours = outlined(overlay(image, heat, _SIDE), one.region)
+                panels.append(Chart(partial(charts.picture, colours=colours), (2.5, 2.3), title))
+            drawn = [*map(charts.over_time, one.series.values())]
+            drawn += map(charts.strongest, filter(None, [*one.texts.values(), one.features]))
+            panels += (replace(chart, title=title) for chart in drawn)
         return panels[:_MOST_PANELS] or super().plot()
 
 
@@ -107,18 +129,18 @@ class Input(Intermediate):
     headings = "input", "shape"
 
     def frame(self) -> Iterator[frames.Frame]:
-        """A column for each feature; or for a lone text, a row for each word."""
-        result, samples = self.result, examples.Samples(self.result)
+        """A column for each feature or step; or for a lone text, a row for each word."""
+        result, samples = self.result, Samples(self.result)
         columns = frames.of_examples(result)
-        found = examples.attributions(result)
-        lone_text = len(found) == 1 and examples.is_sequence(found[0])
-        if lone_text and (words := examples.words_of(result, found[0])):
+        found = attributions.attributions(result)
+        lone_text = len(found) == 1 and attributions.is_sequence(found[0])
+        if lone_text and (words := attributions.beside(result, "words", found[0])):
             return _by_words(frames.by_rows(result, columns), result, (words, found[0]["path"]))
         kept = {s.entry["name"]: s.entry for row in samples.rows[:1] for s in samples.inputs(row)}
         for entry in found:
-            if math.prod(shape := tuple(entry["shape"][1:])) <= _MOST_COLUMNS and len(shape) < 2:
-                own = kept.get(entry["name"], entry)
-                columns[entry["path"]] = examples.feature_names(own, shape)
+            size = math.prod(shape := tuple(entry["shape"][1:]))
+            if entry.get("layout") == "series" or (size <= _MOST_COLUMNS and len(shape) < 2):
+                columns[entry["path"]] = feature_names(kept.get(entry["name"], entry), shape)
         return frames.by_rows(result, columns)
 
 
@@ -134,12 +156,12 @@ def _by_words(
 
 def _meaning(result: Stored) -> str:
     """What the sign of a score says."""
-    method, target = examples.method_of(result), f"the objective, {result.attrs.get('objective')}"
+    method, target = method_of(result), f"the objective, {result.attrs.get('objective')}"
     if objective_name(result) == "score":
         target = "that class's score"
     if method == "gradcam":
         return "Red marks the places that count in favour."
-    if method in examples.ADDING_UP:
+    if method in attributions.ADDING_UP:
         return f"A positive score (red) adds to {target}, and a negative one (blue) takes from it."
     said = f"Raising a value with a positive score (red) raises {target}."
     if entries(result, "tokens"):
@@ -147,15 +169,57 @@ def _meaning(result: Stored) -> str:
     return said
 
 
-def _example(one: Explained, subject: str) -> str:
-    said = row_title(record := one.record)
+def _example(one: Explained, split: str | None, subject: str) -> str:
+    record = one.record
+    said = [f"In {row_title(record, split)}"]
     if record.get("prediction") is not None:
-        said += f" is predicted as {value_text(record['prediction'])}"
-        if is_wrong(record):
-            said += f", though labelled {value_text(record['label'])}"
-    scored = [*one.features, *(word for words in one.texts.values() for word in words)]
-    strongest = listing(f"{s.label} ({s.score:+.2g})" for s in sorted(scored, key=strength)[:3])
-    return f"{said}; the strongest scores{subject} are {strongest}." if strongest else f"{said}."
+        wrong = f" though labelled {value_text(record['label'])}" if is_wrong(record) else ""
+        said.append(f"predicted as {value_text(record['prediction'])}{wrong}")
+    if record.get("class", record.get("prediction")) != record.get("prediction"):
+        subject = (
+            f" for {record['class']}"
+            if isinstance(record["class"], str)
+            else f" for class {record['class']}"
+        )
+    found = [f"{s.label} ({s.score:+.2g})" for s in one.scored()[:3] if s.score]
+    places = filter(None, (strongest_part(heat) for _, heat in list(one.maps.values())[:1]))
+    found += [f"at the {place} of the picture" for place in places]
+    answer = (
+        f"the strongest scores{subject} are {listing(found)}"
+        if found
+        else f"nothing counts in favour{subject}"
+    )
+    return f"{', '.join(said)}, {answer}."
+
+
+def _answer(one: Explained) -> Iterator[Block]:
+    if one.features:
+        yield _features(one.features[:_FEATURES])
+    if weaker := one.features[_FEATURES:]:
+        yield Text(Span(f"and {len(weaker):,} weaker features", "dim"))
+    yield from map(_series, one.series.values())
+    for words in one.texts.values():
+        yield from _text(words)
+    for name, (_, heat) in one.maps.items():
+        place = strongest_part(heat)
+        yield Text(f"{name}: " + (f"strongest at the {place}" if place else "no positive score"))
+
+
+def _series(series: Series) -> Table:
+    """Each series' total and its strongest step, with a bar for every few steps."""
+    assert series.scores is not None
+    scores = series.scores if len(series.steps) else np.zeros((1, len(series.names)))
+    parts = np.array([p.sum(axis=0) for p in np.array_split(scores, min(len(scores), _BAR + 4))])
+    rows: list[list[Inline]] = []
+    for column in np.argsort(-np.abs(scores).sum(axis=0), kind="stable")[:_FEATURES]:
+        own, levels = scores[:, column], strengths(parts)[:, column]
+        at = np.abs(own).argmax()
+        peak = f"{own[at]:+.3g} at step {series.steps[at]}" if own[at] else ""
+        bars: list[str] = [
+            Span(_BARS[round(7 * abs(n))], "red" if n > 0 else "blue") for n in levels
+        ]
+        rows.append([series.names[column], f"{own.sum():+.3g}", peak, bars])
+    return Table.of(["series", "total", "strongest", "over time"], rows, right=["total"])
 
 
 def _features(features: list[Scored]) -> Table:

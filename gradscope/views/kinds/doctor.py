@@ -14,6 +14,7 @@ from gradscope.views.reading import frames
 from gradscope.views.reading.examples import Samples
 from gradscope.views.reading.records import Record, card
 from gradscope.views.reading.values import MOST_LISTED
+from gradscope.views.sections import distributions, flow
 from gradscope.views.view import View
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
@@ -50,7 +51,8 @@ class Doctor(View):
     def sections(self) -> Iterator[Block]:
         found = self.pictured()
         yield Section("Findings", "" if found else "Nothing was found.", found)
-        yield from super().sections()
+        yield from flow.section(self.result, listed=False)
+        yield from distributions.of_examples(self.result)
 
     def pictured(self) -> list[Group]:
         """The findings for a report, with their rows and curves drawn."""

@@ -20,7 +20,7 @@ from gradscope.views.view import View
 
 _PLAIN = "A small step on a row that helps lowers the query's loss; one that hurts raises it."
 _SIDES = ("helps", "hurts")
-_MOST_PRINTED, _MOST_DRAWN, _CARDS_A_SIDE, _BARS_A_SIDE = 8, 6, 5, 8
+_MOST_PRINTED, _MOST_DRAWN, _CARDS_A_SIDE, _BARS_A_SIDE, _EXCERPT = 8, 6, 5, 8, 80
 
 
 class Influence(View):
@@ -31,15 +31,22 @@ class Influence(View):
         return list(self.result.records.get("queries", []))
 
     def headline(self) -> Iterator[str]:
+        split, own = (self.result.attrs.get(name) for name in ("split", "query_split"))
         for query in self.queries[:2]:
-            sides = [f"{row_title(query[side][0])} {side} most" for side in _SIDES if query[side]]
-            yield f"For {row_title(query)}, {' and '.join(sides) or 'nothing helps or hurts'}."
+            sides = [f"{row_title(query[s][0], split)} {s} most" for s in _SIDES if query[s]]
+            said = " and ".join(sides) or "nothing helps or hurts"
+            yield f"For the query {row_title(query, own)}, {said}."
 
     def table(self, width: int, full: bool) -> Iterator[Block]:
         shown = self.queries[: None if full else _MOST_PRINTED]
+        samples, asked = Samples(self.result), Samples(self.result, "query_samples")
         for query in shown:
             yield Text(Span(f"Query row {caption(self.result, query)}", "bold"))
-            if pairs := list(zip_longest(query["helps"], query["hurts"])):
+            if text := asked.excerpt(query["row"], 3 * _EXCERPT):
+                yield Text(text)
+            if text and (query["helps"] or query["hurts"]):
+                yield _with_texts(query, samples)
+            elif pairs := list(zip_longest(query["helps"], query["hurts"])):
                 helps, hurts = zip(*pairs, strict=True)
                 # A space keeps the two sides' headings distinct.
                 columns = _side("helps", helps, "") | _side("   hurts", hurts, " ")
@@ -93,6 +100,23 @@ class Influence(View):
             "A score is positive where the row helps the query, and negative where it hurts"
             f"{summed}. It is the product of their gradients, {THROUGH_CURVATURE}"
         )
+
+
+def _with_texts(query: Record, samples: Samples) -> Table:
+    """One side above the other, which leaves room for the texts."""
+    rows = [
+        [
+            "" if place else side,
+            str(record["row"]),
+            record.get("name") or "",
+            number(record["score"]),
+            value_text(record["label"]),
+            samples.excerpt(record["row"], _EXCERPT),
+        ]
+        for side in _SIDES
+        for place, record in enumerate(query[side])
+    ]
+    return Table.of(["", "row", "name", "score", "label", "text"], rows, right=("row", "score"))
 
 
 def _side(title: str, records: tuple[Record | None, ...], pad: str) -> dict[str, list[str]]:

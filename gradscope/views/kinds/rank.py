@@ -14,7 +14,7 @@ from gradscope.views.reading.records import Record, row_title, value_text
 from gradscope.views.reading.values import MOST_LISTED, MOST_ROWS
 from gradscope.views.view import View
 
-_MOST_CARDS = 24
+_MOST_CARDS, _EXCERPT = 24, 80
 
 
 class Rank(View):
@@ -29,7 +29,8 @@ class Rank(View):
         return str(self.result.attrs.get("options", {}).get("by", "score"))
 
     def headline(self) -> Iterator[str]:
-        yield f"Highest by {self.by}: {listing(map(row_title, self.top[:3]))}."
+        split = f" in the {name} split" if (name := self.result.attrs.get("split")) else ""
+        yield f"Highest by {self.by}{split}: {listing(map(row_title, self.top[:3]))}."
         if wrong := sum(map(records.is_wrong, self.top)):
             yield f"The model disagrees with the label of {wrong} of the top {len(self.top)}."
 
@@ -65,7 +66,7 @@ class Rank(View):
             yield frame | {"rank": ranks} | frames.of_records(found, ("label", "prediction"))
 
     def _listed(self, top: list[Record]) -> Table:
-        objective = records.objective_name(self.result)
+        objective, samples = records.objective_name(self.result), Samples(self.result)
         columns: dict[str, list[str]] = {
             "rank": [str(place) for place in range(1, len(top) + 1)],
             "row": [str(record["row"]) for record in top],
@@ -77,5 +78,6 @@ class Rank(View):
                 Span(value_text(r["prediction"]), "yellow" if records.is_wrong(r) else "")
                 for r in top
             ],
+            "text": [samples.excerpt(record["row"], _EXCERPT) for record in top],
         }
         return Table(columns, right=("rank", "row", self.by, objective))

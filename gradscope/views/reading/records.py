@@ -3,19 +3,20 @@
 from typing import Any
 
 from gradscope.base.errors import listing
-from gradscope.base.options import Of
 from gradscope.store import Stored
 from gradscope.views.drawing.blocks import Card
 from gradscope.views.drawing.spans import Span, number
-from gradscope.views.reading.examples import Explained, Samples
+from gradscope.views.reading.attributions import Explained
+from gradscope.views.reading.examples import Samples
 
 Record = dict[str, Any]
 
 THROUGH_CURVATURE = "divided by the curvature. Use it to order rows, not as an amount of loss."
 
 
-def row_title(record: Record) -> str:
-    return str(record.get("name") or f"row {record['row']}")
+def row_title(record: Record, split: str | None = None) -> str:
+    title = str(record.get("name") or f"row {record['row']}")
+    return f"{title} ({split})" if split else title
 
 
 def facts(result: Stored, record: Record) -> dict[str, str]:
@@ -23,6 +24,7 @@ def facts(result: Stored, record: Record) -> dict[str, str]:
     found = {"label": record.get("label"), "prediction": record.get("prediction")}
     if record.get("class", found["prediction"]) != found["prediction"]:
         found["explaining"] = record["class"]
+    found["at position"] = record.get("position")
     said = {name: value_text(value) for name, value in found.items() if value is not None}
     if "loss" in record:
         said[objective_name(result)] = number(record["loss"])
@@ -37,8 +39,8 @@ def caption(result: Stored, record: Record) -> str:
 
 
 def objective_name(result: Stored) -> str:
-    of = Of(result.attrs.get("options", {}).get("of", "loss"))
-    return "loss" if of.is_loss else "score" if of.kind == "class" else "objective"
+    kind = result.attrs.get("options", {}).get("of", "loss").partition(":")[0]
+    return {"loss": "loss", "step": "loss", "class": "score"}.get(kind, "objective")
 
 
 def value_text(value: Any) -> str:
@@ -60,7 +62,8 @@ def card(
         Span(f"{name} {text}", "bold yellow" if name == "prediction" and is_wrong(record) else "")
         for name, text in facts(result, record).items()
     ]
-    row, said = record["row"], [*said, score] if score else said
+    split = shown.split if isinstance(shown, Samples) else result.attrs.get("split")
+    row, said = record["row"], [*filter(None, [split and f"{split} split", *said, score])]
     if isinstance(shown, Explained):
         return Card(row_title(record), row, said, shown)
     title = row_title({"name": shown.names.get(row)} | record)

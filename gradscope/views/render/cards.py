@@ -8,9 +8,11 @@ import numpy as np
 from PIL import Image
 
 from gradscope.views.drawing import charts
-from gradscope.views.drawing.pictures import coloured, overlay, strengths
+from gradscope.views.drawing.blocks import Chart
+from gradscope.views.drawing.pictures import coloured, outlined, overlay, strengths
 from gradscope.views.drawing.spans import number
-from gradscope.views.reading.examples import Explained, Sample, Scored, feature_names
+from gradscope.views.reading.attributions import Explained, Scored
+from gradscope.views.reading.examples import Sample, Series, feature_names
 from gradscope.views.render.markup import Html, tag
 
 _LARGE, _SMALL = 160, 104  # pixels
@@ -23,6 +25,8 @@ def inputs(samples: list[Sample], small: bool) -> Iterator[Html]:
         if (image := sample.image) is not None:
             if (pictures := pictures + 1) <= _MOST_PICTURES:
                 yield _image(coloured(image, _SMALL if small else _LARGE), sample.entry["name"])
+        elif sample.is_series:
+            yield _chart(charts.over_time(Series.of(sample.entry, sample.values, None), small=True))
         elif (text := sample.text) is not None:
             yield tag(
                 "p.excerpt", text[:_MOST_CHARACTERS], "…" if text[_MOST_CHARACTERS:] else None
@@ -40,15 +44,21 @@ def attributions(one: Explained) -> Iterator[Html]:
     shown = None
     for name, (image, heat) in one.maps.items():
         if image is not None and not np.array_equal(image, shown):  # type: ignore[arg-type]
-            yield tag("figure", _image(coloured(shown := image, _LARGE), "the input"))
+            colours = outlined(coloured(shown := image, _LARGE), one.region)
+            yield tag("figure", _image(colours, "the input"))
         title = tag("figcaption", name) if len(one.maps) > 1 else None
-        yield tag("figure", _image(overlay(image, heat, _LARGE), name), title)
+        yield tag("figure", _image(outlined(overlay(image, heat, _LARGE), one.region), name), title)
     for name, words in one.texts.items():
         yield tag("figure", _words(words), tag("figcaption", name) if len(one.texts) > 1 else None)
+    yield from (_chart(charts.over_time(series)) for series in one.series.values())
     if one.features:
-        from gradscope.views.render.figures import svg
+        yield _chart(charts.strongest(one.features))
 
-        yield tag("figure.features", svg(charts.strongest(one.features)))
+
+def _chart(chart: Chart) -> Html:
+    from gradscope.views.render.figures import svg  # a notebook's table needs no matplotlib
+
+    return tag("figure.features", svg(chart))
 
 
 def _words(words: list[Scored]) -> Html:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 
 import matplotlib
 import numpy as np
@@ -72,6 +73,7 @@ def figure(charts: Sequence[Chart]) -> Plot:
     return plot
 
 
+@lru_cache(128)  # a page looks at its charts before it draws them
 def svg(chart: Chart) -> Html:
     """Without its title, which a page sets as text."""
     with _styled():

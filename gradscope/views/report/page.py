@@ -16,6 +16,7 @@ from gradscope.views.kinds import view_of
 from gradscope.views.render.html import draw
 from gradscope.views.render.markup import Html, tag
 from gradscope.views.report import saving
+from gradscope.views.report.repeats import without_repeats
 from gradscope.views.report.sharing import shareable
 from gradscope.views.view import View
 
@@ -36,14 +37,14 @@ def _page(results: list[Stored]) -> Html:
         tag("title", "gradscope report"),
         tag("style", Html(style)),
     ]
-    found, parts = [], []
+    found, parts, drawn = [], [], set[str]()
     for n, result in enumerate(results, 1):
         with intact(result), np.errstate(all="ignore"):  # what is not finite is drawn
             view = view_of(result)
             found.append(
                 tag("li", tag("a", view.title, href=f"#result-{n}"), ": ", _headline(view))
             )
-            parts.append(tag("article", _part(view), id=f"result-{n}"))
+            parts.append(tag("article", _part(view, drawn), id=f"result-{n}"))
     private = None
     if any(map(holds_samples, results)):
         private = tag("p.lead", "This page holds rows of the data. Share it as you would those.")
@@ -60,12 +61,12 @@ def _headline(view: View) -> str:
     return f"{said} See its {counted(len(warnings), 'warning')}." if warnings else said
 
 
-def _part(view: View) -> Iterator[Html]:
+def _part(view: View, drawn: set[str]) -> Iterator[Html]:
     result, (title, facts) = view.result, view.heading()
     yield tag("h2", title)
     yield tag("p.lead", " · ".join([*facts, result.path.name] if result.path else facts))
     yield from (tag("p.box.warning", text) for text in result.warnings)
-    yield draw(view.sections())
+    yield draw(without_repeats(view.sections(), drawn))
     notes = [Text(text, kind="remark") for text in result.notes]
     values = [str(value)[:2000] for value in result.attrs.values()]
     attributes = Table({"attribute": list(result.attrs), "value": values}, kind="prose")

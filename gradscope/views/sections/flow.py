@@ -88,7 +88,7 @@ def plot(result: Stored) -> list[Chart]:
     return [_chart(rows, 7.5)] if (rows := flow(result)) else []
 
 
-def section(result: Stored) -> Iterator[Section]:
+def section(result: Stored, listed: bool = True) -> Iterator[Section]:
     if not (rows := flow(result)):
         return
     found, group = [row.entry for row in rows], rows[0].entry["group"]
@@ -97,12 +97,12 @@ def section(result: Stored) -> Iterator[Section]:
         lead += " Red marks what is not finite."
     if any(row.spread[1] == 0 for row in rows):
         lead += " Zero is drawn at the axis."
-    listed = [_cells(row) for row in spaced(rows, MOST_LISTED)]
+    cells = [_cells(row) for row in spaced(rows, MOST_LISTED)]
     headings = [_SUBJECTS[group], "shape", "norm" if group in _LEADS else "median", ""]
-    summary = f"List {len(listed):,} of {len(rows):,}" if rows[MOST_LISTED:] else "List the norms"
-    norms = Folded(summary, [Table.of(headings, listed)])
+    summary = f"List {len(cells):,} of {len(rows):,}" if rows[MOST_LISTED:] else "List the norms"
+    norms = Folded(summary, [Table.of(headings, cells)])
     chart = Group("scroll.wide", [_chart(rows, 10.4)])
-    yield Section("Gradient flow", lead, [chart, *_remarks(result, found), norms])
+    yield Section("Gradient flow", lead, [chart, *_remarks(result, found), *[norms] * listed])
 
 
 def _chart(rows: list[Norms], width: float) -> Chart:

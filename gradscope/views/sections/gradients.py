@@ -57,6 +57,16 @@ def table(
         yield from (Text(), Text(line))
 
 
+def remarks(result: Stored) -> Iterator[Text]:
+    """In place of the table: the gradients that are absent, zero or not finite."""
+    for entry in main_tensors(result) + missing_tensors(result):
+        is_odd = "reason" in entry or not 0 < entry.get("norm", 1) < math.inf
+        if is_odd and entry.get("layout") != "mask":
+            yield from (
+                Text(remark, Span(f"{entry['name']}:", "cyan")) for remark in _remarks(entry)
+            )
+
+
 def _cells(entry: Entry) -> list[str]:
     source = shape_text(entry.get("source_shape"))
     if "reason" in entry:

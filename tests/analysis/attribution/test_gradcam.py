@@ -6,8 +6,6 @@ from keras import layers
 
 import gradscope
 from gradscope import GradscopeError
-from gradscope.analysis.attribution.gradcam import channels_first, class_map
-from gradscope.models.naming import Names
 from tests import oracle
 from tests.building import chain, classes, classifier, floats, shaken
 
@@ -87,12 +85,66 @@ def test_it_follows_a_nested_block_to_its_end():
 
 
 def test_channels_first():
-    convolution = layers.Conv1D(2, 3, data_format="channels_first")
-    model = keras.Sequential([keras.Input((2, 6)), convolution, layers.ReLU(name="relu")])
-    assert channels_first(Names(model), "relu")
-    activation = np.array([[[1.0, 2, 4], [3, 0, 0]]])
-    gradient = np.array([[[3.0, 0, 0], [-1, -1, -1]]])
-    np.testing.assert_allclose(class_map(activation, gradient, True), [[0, 0.5, 1]])
+    convolution = layers.Conv2D(3, 3, data_format="channels_first")
+    x = X.transpose(0, 3, 1, 2)
+    model = classifier(x, lambda L, x: L.Activation("tanh", name="maps")(convolution(x)))
+    kernel = model.get_layer("head").kernel[:, 1]
+    maps = tf.transpose(tf.tanh(convolution(x)), (0, 2, 3, 1))
+    want = textbook(maps, lambda m: tf.reshape(tf.transpose(m, (0, 3, 1, 2)), (5, -1)) * kernel)
+    got = gradscope.intermediate(model, x, gradcam=True, of="class:1")["gradcam/maps"]
+    oracle.assert_close(got, want)
+
+
+def transformer(pool):
+    keras.utils.set_random_seed(0)
+    start = keras.Input((8, 12, 2))
+    h = layers.Reshape((24, 8))(layers.Conv2D(8, 2, 2, name="patches")(start))
+    h = layers.Concatenate(1)([0 * layers.GlobalAveragePooling1D(keepdims=True)(h) + 1, h])
+    for n in range(2):
+        normed = layers.LayerNormalization(name=f"norm{n}")(h)
+        h = layers.Add(name=f"block{n}")([h, layers.MultiHeadAttention(2, 4)(normed, normed)])
+    return shaken(keras.Model(start, layers.Dense(3, name="head")(pool(h))))
+
+
+@pytest.mark.parametrize(
+    ("pool", "layer"), [(lambda h: h[:, 0], "norm1"), (layers.GlobalAveragePooling1D(), "block1")]
+)
+def test_a_transformers_tokens_lie_on_their_grid(pool, layer):
+    model, x = transformer(pool), floats(8, 12, 2)
+    result = gradscope.intermediate(model, x, gradcam=True, of="class:1")
+    both = keras.Model(model.input, [model.get_layer(layer).output, model.output])
+    with tf.GradientTape() as tape:
+        tokens, logits = both(x)
+        score = logits[:, 1]
+    heat = np.einsum("ntc,nc->nt", tokens, np.mean(tape.gradient(score, tokens), 1)).clip(0)[:, 1:]
+    want = heat / np.maximum(heat.max(1, keepdims=True), 1e-30)
+    assert want.any()
+    oracle.assert_close(result[f"gradcam/{layer}"], want.reshape(-1, 4, 6))
+
+
+def test_tokens_that_are_never_read_get_nothing():
+    model, x = transformer(lambda h: h[:, 3]), floats(8, 12, 2, rows=16)
+    maps = gradscope.intermediate(model, x, gradcam=True, layer="block1")["gradcam/block1"]
+    assert np.flatnonzero(maps.any(axis=0)).tolist() == [2]
+
+
+def test_a_segmenter_is_explained_before_its_output_and_within_reach():
+    keras.utils.set_random_seed(0)
+    features = layers.Conv2D(6, 3, padding="same", name="features")
+    body = [features, layers.ReLU(name="relu"), layers.Conv2D(6, 1, activation="softmax")]
+    model = shaken(keras.Sequential([keras.Input((8, 8, 2)), *body]))
+    result = gradscope.intermediate(model, X, gradcam=True, of="class:1", at="2:5,4:")
+    logits = lambda maps: (maps @ body[-1].kernel[0, 0])[:, 2:5, 4:, 1]  # noqa: E731
+    want = np.zeros((5, 8, 8))
+    want[:, 2:5, 4:] = textbook(tf.nn.relu(features(X)), logits)[:, 2:5, 4:]
+    peaks = np.maximum(want.max((1, 2), keepdims=True), 1e-30)
+    oracle.assert_close(result["gradcam/relu"], want / peaks)
+    assert result["region"].sum() == 12
+
+
+def test_a_loss_is_named_as_unused(net):
+    [warning] = gradscope.intermediate(net, (X, Y), gradcam=True, loss="mse").warnings
+    assert warning.startswith("--loss has no effect")
 
 
 def test_refusals(net):
