@@ -3,12 +3,15 @@
 import io
 import os
 import re
+import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import traceback
 from contextlib import chdir, redirect_stdout
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -40,7 +43,7 @@ def agrees(documented, printed):
 
 
 def run_page(page):
-    """Its Python blocks and `$ gradscope` lines, in order, in the current folder."""
+    """Its Python blocks and `$` lines, in order, in the current folder."""
     import keras
 
     from gradscope.cli import main
@@ -48,14 +51,20 @@ def run_page(page):
     keras.backend.clear_session()  # so that layers are named as in a new process
     sys.modules.pop("sample_models.failing.program", None)  # an earlier page has trained its model
     names = {"__name__": "__main__"}
+    programs = {
+        "gradscope": partial(main.main, standalone_mode=False),
+        "cd": lambda arguments: os.chdir(*arguments),
+        "python": lambda arguments: not runpy.run_path(*arguments),
+    }
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
         if language == "python":
             exec(compile(block, page.name, "exec"), names)
-        commands = r"^\$ gradscope (.*)\n((?:(?!\$ ).*\n)*)"
+        commands = r"^\$ (.*)\n((?:(?!\$ ).*\n)*)"
         for line, documented in re.findall(commands, block.replace("\\\n", " "), re.M):
+            program, *arguments = shlex.split(line, comments=True)
             with redirect_stdout(io.StringIO()) as output:
-                status = main.main(shlex.split(line, comments=True), standalone_mode=False)
-            assert status in (None, 0), line
+                status = programs[program](arguments)
+            assert not status, line
             printed = output.getvalue()
             assert not documented.strip() or agrees(documented, printed), f"{line}\n{printed}"
 
@@ -64,13 +73,20 @@ def run_pages(pages):
     """Gives the failures, each under its page's name."""
     sys.path.insert(0, str(ROOT))  # a page imports from sample_models
     for page in pages:
-        (folder := Path(page.stem)).mkdir()
-        (folder / "sample_models").symlink_to(ROOT / "sample_models")
+        shutil.copytree(ROOT / "sample_models", (folder := Path(page.stem)) / "sample_models")
         try:
             with chdir(folder):
                 run_page(page)
         except Exception:
             yield f"{page.name}: {traceback.format_exc(limit=-3)}"
+
+
+def test_commands_fit_a_screen():
+    blocks = (
+        re.findall(r"^```(?:console|sh)\n(.*?)^```", p.read_text(), re.M | re.S) for p in PAGES
+    )
+    lines = [line for page in blocks for block in page for line in block.splitlines()]
+    assert 0 < max(map(len, lines)) <= 100
 
 
 def test_examples_run_and_print_what_the_docs_say(tmp_path):

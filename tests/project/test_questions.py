@@ -1,4 +1,4 @@
-"""The six questions in the recipes, each on its sample and against the oracle."""
+"""Six common questions, each on its sample and against the oracle."""
 
 import runpy
 from pathlib import Path
