@@ -7,7 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from gradscope.engine import graphs
+from gradscope.engine.trace.channels import channels_first
 from gradscope.engine.trace.holding import mask_sources
+from gradscope.engine.trace.masks import MASK_NAMES
 from gradscope.models.dialect import is_a, is_float
 from gradscope.run.setup import Setup
 
@@ -21,8 +23,13 @@ def described(setup: Setup, number: int) -> dict[str, object]:
     field, x = setup.data.fields[0][number], setup.engine.structure.run.feed.x[number]
     found: dict[str, object] = {"layout": (layout := _layout(setup, number, x))}
     if layout == "series":
-        count = x.shape[2] if x.shape.rank > 2 else 1
-        found["series_names"] = field.names or _stems(field.columns or (), count)
+        first = channels_first(setup.engine.structure.run, x)
+        count, columns = x.shape[1 if first else 2] if x.shape.rank > 2 else 1, field.columns or ()
+        by_series = (
+            np.reshape(columns, (count, -1)) if first else np.reshape(columns, (-1, count)).T
+        )
+        names = None if first or x.shape.rank < 3 else field.names
+        found |= {"series_names": names or _stems(by_series.tolist()), "steps_last": first or None}
     return found | {"feature_names": field.columns or (field.names if x.shape.rank == 2 else None)}
 
 
@@ -39,7 +46,7 @@ def _layout(setup: Setup, number: int, x: tf.Tensor) -> str | None:
         return "text" if any(is_a(layer, "TextVectorization") for layer in layers) else None
     if ports[number].vocabulary or not sizes or sizes[0] == 1:
         return None
-    named = x.op in mask_sources(run) or "mask" in ports[number].name.lower()
+    named = x.op in mask_sources(run) or ports[number].name in MASK_NAMES
     if named and ports[1:] and len(sizes) == 1 and np.isin(setup.first().x[number], (0, 1)).all():
         return "mask"
     if (
@@ -51,6 +58,7 @@ def _layout(setup: Setup, number: int, x: tf.Tensor) -> str | None:
     over_steps = any(is_a(layer, *_OVER_STEPS.split()) for layer in layers)
     if len(sizes) == 1:
         return "series" if over_steps and sizes[0] > _FEW_SERIES else None
+    sizes = sizes[::-1] if channels_first(run, x) else sizes
     is_square = sizes[0] == sizes[1]
     is_few = sizes[1] <= _FEW_SERIES and (over_steps or not is_square)
     return (
@@ -63,10 +71,10 @@ def _is_spatial(op: tf.Operation) -> bool:
     return 1 not in tuple(op.inputs[0].shape[1:3])
 
 
-def _stems(columns: Sequence[str], count: int) -> list[str] | None:
+def _stems(columns: Sequence[Sequence[str]]) -> list[str] | None:
     """`temp` for the columns temp_0, temp_1 and so on, or for t0_temp, t1_temp."""
     stems = []
-    for names in (columns[first::count] for first in range(count if columns else 0)):
+    for names in columns:
         parts = zip(*(re.split(r"[\W_]+", name) for name in names), strict=False)
         stems.append("_".join(part[0] for part in parts if len(set(part)) == 1).strip("_"))
-    return stems if all(stems) and len(set(stems)) == count else None
+    return stems if all(stems) and len(set(stems)) == len(stems) else None

@@ -70,3 +70,20 @@ def test_no_chart_is_drawn_twice(tmp_path):
     norms = gradscope.per_example(model, data, store="norms")
     alone = page(tmp_path, norms).count("<svg")
     assert page(tmp_path, norms, gradscope.rank(model, data), norms).count("<svg") == alone > 2
+
+
+def test_a_feature_is_no_mask_for_its_name():
+    inputs = [keras.Input((2,), name=name) for name in ("age", "mask_type")]
+    model = keras.Model(inputs, layers.Dense(1)(layers.Concatenate()(inputs)))
+    result = gradscope.input_gradients(model, ([floats(2, rows=2), np.eye(2)],), of="output")
+    assert "mask_type[1]" in result.to_pandas()
+
+
+def test_a_map_over_a_text_shows_its_words():
+    split = layers.TextVectorization(output_sequence_length=5, vocabulary=["so", "good"])
+    body = [split, layers.Embedding(4, 3, mask_zero=True), layers.Conv1D(3, 3, padding="same")]
+    model = keras.Sequential(
+        [keras.Input((), dtype="string"), *body, layers.Flatten(), layers.Dense(2)]
+    )
+    shown = repr(gradscope.intermediate(model, np.array(["so good"], object), gradcam=True))
+    assert "so good" in shown and "#" not in shown

@@ -10,13 +10,14 @@ import numpy as np
 from gradscope.analysis.attribution.baseline import baseline_points, zero_warnings
 from gradscope.analysis.attribution.moved import MovableBatch, Mover, Points
 from gradscope.base.errors import GradscopeError, listing
+from gradscope.engine.trace.channels import channels_first
 from gradscope.run.job import BatchResult
 from gradscope.run.reducers import Sum, Totals
 from gradscope.store import Writer
 
 _SHARE = 10  # one feature in this many is deleted
 _WANTED_DRAWS, _MOST_DRAWS = 64, 20  # over all the rows, and for one
-_SURE, _CLEAR = 1.645, 0.85  # standard errors above a half; or a share that needs no more rows
+_SURE, _AHEAD = 1.645, 0.75  # standard errors above a half; a share that more rows may bear out
 
 
 class Deletion:
@@ -32,14 +33,11 @@ class Deletion:
         self._mover, self._sign, self._zeros = mover, sign, baseline is None
         self._baseline, self._name = baseline_points(mover, baseline)
         self._draws = min(_MOST_DRAWS, math.ceil(_WANTED_DRAWS / len(mover.setup.data)))
-        layers = mover.setup.engine.names.layers.values()
-        first = any(getattr(x, "data_format", None) == "channels_first" for x in layers)
+        structure, encoded = mover.setup.engine.structure, objective.encodings.sites
+        inputs = zip(structure.inputs, structure.run.feed.x, strict=True)
+        self._first = {port.name for port, x in inputs if channels_first(structure.run, x)}
         self._channels = {
-            site: (-1,)
-            if site in objective.encodings.sites
-            else ()
-            if x.ndim < 4
-            else (1 if first else -1,)
+            site: (1 if site in self._first else -1,) * (site in encoded or x.ndim > 3)
             for site, x in mover.trial.points.items()
         }
 
@@ -56,7 +54,8 @@ class Deletion:
         from scipy.ndimage import zoom  # which takes a while to import
 
         shape = self.shapes()[site]
-        maps = maps.reshape(*maps.shape, *[1] * (1 + len(shape) - maps.ndim))
+        if maps.ndim == len(shape):
+            maps = np.expand_dims(maps, 1 if site in self._first else -1)
         factors = np.divide(shape, maps.shape[1:])
         return np.stack([zoom(m, factors, order=1, mode="nearest", grid_mode=True) for m in maps])
 
@@ -99,9 +98,11 @@ class Deletion:
         deleted, random, beaten = (total / rows if rows else math.nan for total in sums)
         # By chance, a row's share is that of a uniform rank among its draws.
         error = math.sqrt((self._draws + 2) / (12 * self._draws * max(rows, 1)))
-        stands_out = beaten >= min(0.5 + _SURE * error, _CLEAR)
+        is_sure, leads = beaten >= 0.5 + _SURE * error, self._sign * (deleted - random) > 0
         record = {"rows": int(rows), "deleted_change": deleted, "random_change": random}
         record |= {"draws": self._draws, "beaten": beaten, "baseline": self._name}
-        record["better"] = bool(stands_out and self._sign * (deleted - random) > 0)
+        record["better"] = (
+            None if leads and beaten >= _AHEAD and not is_sure else bool(leads and is_sure)
+        )
         writer.record("check", record)
         writer.warn(*zero_warnings(self._mover) if self._zeros else ())

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from gradscope.base.errors import GradscopeError
 from gradscope.engine import graphs
+from gradscope.engine.trace.channels import channels_first
 from gradscope.engine.trace.objectives import Objective
 from gradscope.models.dialect import is_float
 from gradscope.models.forward import Call, Forward
-from gradscope.models.naming import Names
 
 if TYPE_CHECKING:
     import keras
@@ -40,7 +40,8 @@ def chosen_layer(objective: Objective) -> tuple[str, str]:
         c for _, c in calls if _is_convolution(c.layer) and _positions(c.layer, c.outputs[0]) > 1
     ]
     mixing = [op for op in run.graph.get_operations() if op in live and _attends(op, live)]
-    is_dense = any(sum(size != 1 for size in end.shape[1:]) > 1 for end in ends)
+    maps = [call for call in maps if not _is_gate(call, live)] or maps
+    is_dense = any(map(_has_positions, ends))
     later = not maps or (mixing and mixing[-1] in graphs.downstream(maps[-1].outputs[:1]))
     if mixing and later and (found := _of_tokens(calls, mixing[-1], live, is_dense)):
         return found
@@ -56,6 +57,8 @@ def chosen_layer(objective: Objective) -> tuple[str, str]:
             "gradscope input {--method integrated}",
             "before the output layer" if heads else "in the model",
         )
+    before = graphs.upstream(maps[-1].outputs[:1])
+    what += "" if all(call.outputs[0].op in before for call in maps[-2:]) else ", in one branch"
     # With the normalisation, activation and sums that follow it.
     last, after = maps[-1].outputs[0], graphs.downstream(maps[-1].outputs[:1]) - heads
     outputs = ((name, call.outputs[0]) for name, call in reversed(calls))
@@ -73,6 +76,24 @@ def _ends(objective: Objective) -> list[tf.Tensor]:
     else:
         ends = [task.loss for task in run.step.tasks] if run.step else run.outputs
     return list(filter(is_float, ends))
+
+
+def _has_positions(output: tf.Tensor) -> bool:
+    """Beside its classes, which may be one."""
+    sizes = tuple(output.shape[1:])
+    return sum(size != 1 for size in sizes) > (not sizes[1:] or sizes[-1] != 1)
+
+
+def _is_gate(call: Call, live: set[tf.Operation]) -> bool:
+    """It has one channel, which weighs the places of a wider map."""
+    output = call.outputs[0]
+    count, after = output.shape.num_elements() or 0, graphs.downstream([output]) & live
+    return output.shape[1 if _is_first(call.layer) else -1] == 1 and any(
+        op.type == "Mul"
+        and all(x.op in live for x in op.inputs)
+        and (op.outputs[0].shape.num_elements() or 0) > count
+        for op in after
+    )
 
 
 def _attends(op: tf.Operation, live: set[tf.Operation]) -> bool:
@@ -150,7 +171,7 @@ def grid_of(run: Forward, name: str) -> Grid | None:
         return None
     before = graphs.upstream([tokens]) & graphs.downstream(run.feed.x)
     for op in reversed(run.graph.get_operations()):
-        if op in before and op.type == "Reshape" and (sides := _sides(op)):
+        if op in before and op.type == "Reshape" and (sides := _sides(run, op)):
             since = graphs.downstream(op.outputs) & before
             start, length = 0, math.prod(sides)
             for join in sorted((o for o in since if o.type == "ConcatV2"), key=run.positions.get):  # type: ignore[arg-type]
@@ -163,27 +184,23 @@ def grid_of(run: Forward, name: str) -> Grid | None:
                     start += sum(x.shape[1] or 0 for x in parts[:own])
                     length = join.outputs[0].shape[1]
             reordered = any(o.type.startswith(_REORDERING) for o in since)
-            return Grid(start, *sides) if length == tokens.shape[1] and not reordered else None
+            if length == tokens.shape[1] and not reordered:
+                return Grid(start, *sides)
     return None
 
 
-def _sides(reshape: tf.Operation) -> tuple[int, int] | None:
+def _sides(run: Forward, reshape: tf.Operation) -> tuple[int, int] | None:
     given, result = reshape.inputs[0].shape, reshape.outputs[0].shape
     if not (given.is_fully_defined() and given.rank > 3 and result.rank == 3 and given[0] == 1):
         return None
     source = graphs.origin(reshape.inputs[0]).op
     order = graphs.constant(source.inputs[1]) if source.type == "Transpose" else None
-    by_columns = order is not None and order[1] > order[2]
-    height, width = given[1:3]
-    fits = min(height, width) > 1 and result[1] == height * width
+    by_columns = bool(order is not None and order[1] > order[2])
+    first = channels_first(run, reshape.inputs[0])  # a transposition then follows
+    by_columns &= not first
+    height, width = given[1 + first : 3 + first]
+    fits = min(height, width) > 1 and result[1 + first] == height * width
     return (height, width) if fits and not by_columns else None
-
-
-def channels_first(names: Names, name: str) -> bool:
-    """A layer that does not say where its channels are follows the model's convolutions."""
-    own = names.layers.get(name) or names.layers[name.rpartition(":")[0]]
-    layers = [own, *filter(_is_convolution, reversed(names.layers.values()))]
-    return next((_is_first(x) for x in layers if hasattr(x, "data_format")), False)
 
 
 def _is_convolution(layer: "keras.Layer") -> bool:

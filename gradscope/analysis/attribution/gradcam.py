@@ -7,16 +7,19 @@ from gradscope.analysis.attribution import feature_maps
 from gradscope.analysis.attribution.deletion import Deletion
 from gradscope.analysis.attribution.moved import REQUEST, Mover, padding_of
 from gradscope.analysis.attribution.padding import Padding
+from gradscope.analysis.words import vocabularies
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.base.messages import Message
 from gradscope.base.options import Patterns
 from gradscope.data import Batch
 from gradscope.engine import graphs
+from gradscope.engine.program import Program
 from gradscope.engine.request import Place, Request, Results
+from gradscope.engine.trace.channels import channels_first
 from gradscope.engine.trace.objectives import Loss
 from gradscope.models.patterns import choose_layers
 from gradscope.run.job import Arrays, BatchResult
-from gradscope.run.programs import missing_sites, site_shapes
+from gradscope.run.programs import as_arrays, missing_sites, site_shapes
 from gradscope.run.reducers import Totals
 from gradscope.run.setup import Setup
 from gradscope.store import Writer
@@ -59,15 +62,19 @@ class GradCam(AtSites):
             )
         mapped, run = {place.name for place in self._mapped}, self.engine.structure.run
         self._grids = {name: feature_maps.grid_of(run, name) for name in mapped}
-        self._first = {
-            n: not g and feature_maps.channels_first(names, n) for n, g in self._grids.items()
-        }
+        outputs = {name: feature_maps.call_of(run, name).outputs[0] for name in mapped}
+        self._first = {name: channels_first(run, output) for name, output in outputs.items()}
+        self._vocabularies = (
+            vocabularies(setup) if any(x.shape.rank == 3 for x in outputs.values()) else {}
+        )
+        self._vocabularies = self._vocabularies if len(self._vocabularies) == 1 else {}
+        self._at_inputs = setup.program(REQUEST) if check or self._vocabularies else None
         self._picked = {name: feature_maps.zero_means_unread(objective, name) for name in mapped}
         self._deletion: Deletion | None = None
-        if check:
-            self._prepare_check(baseline)
+        if check and self._at_inputs:
+            self._prepare_check(self._at_inputs, baseline)
 
-    def _prepare_check(self, baseline: object) -> None:
+    def _prepare_check(self, program: Program, baseline: object) -> None:
         place, *others = self._mapped
         if others:
             raise GradscopeError.of(
@@ -75,7 +82,6 @@ class GradCam(AtSites):
                 listing(place.label for place in self._mapped),
             )
         setup, run = self.setup, self.engine.structure.run
-        program = setup.program(REQUEST)
         self._mover = Mover(setup, program, padding_of(setup, program), self.batch_size)
         self._deletion = Deletion(self._mover, baseline, self._sign)
         axes = 2 if self._grids[place.name] else site_shapes(self.program)[place].rank - 1
@@ -99,13 +105,19 @@ class GradCam(AtSites):
     def tensors(self, batch: Batch, out: BatchResult, results: Results) -> Arrays:
         found = super().tensors(batch, out, results)
         stored = {key: values for key, values in found.items() if key[0] in self._stored}
-        real = self._padding.real(batch)
+        reals = self._padding.real(batch)
+        at_inputs = as_arrays(self._at_inputs(self.engine.feed(batch))) if self._at_inputs else None
         for place in self._mapped:
-            maps = self._maps(place, results, real[place._replace(of="")])
-            stored["gradcam", place.label] = maps
+            real = reals[place._replace(of="")]
+            stored["gradcam", place.label] = maps = self._maps(place, results, real)
+            if maps.ndim == 2 and not self._first[place.name]:
+                out.rows["real", place.label] = np.asarray(real.any(axis=-1))
+            for site, vocabulary in self._vocabularies.items():
+                if at_inputs and (ids := at_inputs.ids[Place("input", site)]).shape == maps.shape:
+                    out.rows["words", place.label] = vocabulary.words(ids, batch)
         if self._deletion:
             scores = {self._site: self._deletion.stretched(self._site, maps)}
-            self._deletion.measure(self._mover.movable(batch), scores, out)
+            self._deletion.measure(self._mover.movable(batch, at_inputs), scores, out)
         return stored
 
     def _maps(self, place: Place, results: Results, real: np.ndarray) -> np.ndarray:

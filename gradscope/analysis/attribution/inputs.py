@@ -89,6 +89,7 @@ class Inputs(AtSites):
     def _real_steps(self, batch: Batch) -> Points:
         """Which steps are no padding. It costs a pass, so not where the words show it anyway."""
         shown = {s for s, v in self._vocabularies.items() if v.mask_zero or v.mask is not None}
+        shown = shown if self.setup.options["samples"] else set()
         shapes = {place.name: shape for place, shape in site_shapes(self.program).items()}
         wanted = {s for s, shape in shapes.items() if shape.rank == 2} - shown
         if not (wanted := wanted - {*self.padding.mask_inputs}) or not self.padding.exists:

@@ -9,10 +9,12 @@ from gradscope.base.errors import GradscopeError, listing, nearest
 from gradscope.base.messages import Message
 from gradscope.base.options import is_class_name
 from gradscope.engine.trace import tokens
+from gradscope.engine.trace.channels import channels_first
 from gradscope.engine.trace.endings import ending
 from gradscope.engine.trace.masks import Masks
 from gradscope.engine.trace.outputs import Part
 from gradscope.engine.trace.structure import Structure
+from gradscope.models.dialect import is_float
 from gradscope.models.forward import Forward
 
 _OTHER_WAYS = "class:predicted, class:true or a number"
@@ -30,10 +32,10 @@ class ClassScore(Part):
             self.description += f" against {rival if rival == rival.strip() else repr(rival)}"
         self.labels = "required" if "true" in self._which.values() else "unused"
         self._read_losses()
+        self.class_axis = self._find_axis()
         output = self._output(position)
         self.losses = [loss if n == position else None for n, loss in enumerate(self.losses)]
-        self._axis = found.axis if (found := structure.endings[position]) else -1
-        width = output.shape[self._axis] if output.shape else 1
+        width = output.shape[self.class_axis] if output.shape else 1
         self._two_sided, self._count = width == 1, 2 if width == 1 else width or 0
         if self._two_sided and output.activation != "sigmoid" and output.loss != "binary":
             raise self._error(
@@ -56,8 +58,20 @@ class ClassScore(Part):
             )
         self._choose_positions(output.shape)
 
+    def _find_axis(self) -> int:
+        """That of the classes, counted from the end."""
+        run, found = self.structure.run, self.structure.endings[self._position]
+        output, loss = run.outputs[self._position], self.losses[self._position]
+        if found and found.activation == "softmax":
+            return found.axis
+        if not is_float(output):
+            return -1
+        if loss and loss.kind != "binary" and (axis := loss.argument("axis")) not in (None, -1):
+            return int(axis % output.shape.rank - output.shape.rank)
+        return 1 - output.shape.rank if channels_first(run, output) else found.axis if found else -1
+
     def _choose_positions(self, shape: tuple[int | None, ...]) -> None:
-        sizes = tuple(n for axis, n in enumerate(shape, -len(shape)) if axis != self._axis)
+        sizes = tuple(n for axis, n in enumerate(shape, -len(shape)) if axis != self.class_axis)
         self._default_to_last(self._position)
         rest = f"its positions are {sizes}" if sizes else "there are no positions"
         what = f"one row's output has the shape {shape}, and without the classes' axis {rest}"
@@ -75,6 +89,9 @@ class ClassScore(Part):
         """A class's number, or else `predicted` or `true`."""
         names, count = self.network.settings.names, self._count
         if not is_class_name(word):
+            if word in self.words and str(number := self.words.index(word)) != word:
+                meant = "an id" if word.isdecimal() else f"the {word} class"
+                self.warnings.append(f"'{word}' is taken as {meant}. That token's id is {number}.")
             if word.isdecimal() and int(word) >= count:
                 shape = self._output(self._position).shape
                 raise self._error(
@@ -172,9 +189,18 @@ class ClassScore(Part):
         labels: tf.Tensor = run.feed.y[self._position]
         output, loss = run.outputs[self._position].shape, self.losses[self._position]
         if not self._two_sided and labels.shape[1:].is_compatible_with(output[1:]):
-            return tf.argmax(labels, axis=self._axis)
+            return tf.argmax(labels, axis=self.class_axis)
         if labels.dtype.is_floating:
             labels = tf.round(labels)
+        sizes = labels.shape[1:].num_elements(), scores.shape[1:-1].num_elements()
+        if sizes[0] == 1 and self.at:  # the label of the place that is chosen
+            labels = tf.repeat(tf.reshape(labels, [-1]), tf.reduce_prod(positions[1:]))
+        elif None not in sizes and sizes[0] != sizes[1]:
+            raise GradscopeError(
+                f"class:true needs a label for each of the positions {scores.shape[1:-1]}, and a "
+                f"row's labels have the shape {labels.shape[1:]}.\n"
+                + Message("Give those, or for one label choose its place with {--at=}.")
+            )
         classes = tf.reshape(tf.cast(labels, tf.int64), positions)
         if (ignored := loss.argument("ignore_class") if loss else None) is None:
             return classes
@@ -184,7 +210,7 @@ class ClassScore(Part):
         """With the classes last, and which of them are real."""
         output = run.outputs[self._position]
         found, real = ending(output), self._real(run, Masks(run), output)
-        last = partial(_classes_last, axis=self._axis)
+        last = partial(_classes_last, axis=self.class_axis)
         scores = last(found.logits if found else output)
         scores = tf.concat([-scores, scores], axis=-1) if self._two_sided else scores
         return scores, None if real is None else last(real)

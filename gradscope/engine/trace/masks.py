@@ -16,6 +16,7 @@ from gradscope.engine import graphs
 from gradscope.models import dialect
 from gradscope.models.forward import Call, Forward
 
+MASK_NAMES = ("padding_mask", "attention_mask", "decoder_padding_mask")  # of a model's inputs
 _LIBRARIES = ("keras.", "tf_keras.", "keras_hub.")
 # The arguments by which their layers take the mask of the first input. True is a real position.
 _ARGUMENTS = ("mask", "query_mask", "padding_mask", "decoder_padding_mask")

@@ -25,6 +25,7 @@ class Objective:
     layers: tuple[str, ...] = ()  # layers whose outputs it reads
     head: int | None = None  # the output that the user chose
     scored: int | None = None  # the output that it takes for a classifier's
+    class_axis = -1  # of that output
     by_name = False  # whether it rests on the order of the classes' names
     words: Sequence[str] = ()  # of its classes, where those are tokens
     summed: str | None = None  # says that it adds up several values
@@ -78,7 +79,8 @@ class Objective:
         tensor, loss = self.structure.run.outputs[position], self.losses[position]
         found = self.structure.endings[position]
         shape = tuple(getattr(tensor, "shape", None) or ())[1:]
-        width = shape[found.axis if found else -1] if shape else 1
+        axis = self.class_axis if position == self.scored else found.axis if found else -1
+        width = shape[axis] if shape else 1
         kinds = ("sparse", "categorical", "binary")
         classifies = (loss.kind in kinds if loss and loss.kind != "other" else found) or (
             position == self.scored

@@ -10,7 +10,7 @@ from gradscope.base.errors import GradscopeError, listing, nearest
 from gradscope.base.messages import Message
 from gradscope.engine import graphs
 from gradscope.engine.trace import tokens
-from gradscope.engine.trace.masks import Mask, Masks
+from gradscope.engine.trace.masks import MASK_NAMES, Mask, Masks
 from gradscope.engine.trace.objectives import Objective
 from gradscope.engine.trace.positions import LAST, At, Sizes
 from gradscope.engine.trace.structure import Structure
@@ -18,7 +18,6 @@ from gradscope.models.dialect import is_float
 from gradscope.models.forward import Forward
 from gradscope.models.patterns import choose_layers
 
-_MASK_INPUTS = ("padding_mask", "attention_mask", "decoder_padding_mask")
 _LARGEST_REGION = 2**22
 
 
@@ -109,7 +108,7 @@ class Part(_NoLoss):
         if masks.of(tensor) or not (self.at and self.at.has_last):
             return masks.of(tensor)
         inputs = zip(self.structure.inputs, run.feed.x, strict=True)
-        named = (Mask.of(x) for port, x in inputs if port.name in _MASK_INPUTS)
+        named = (Mask.of(x) for port, x in inputs if port.name in MASK_NAMES)
         return [mask for mask in named if mask.fits(tensor)]
 
     def _real(self, run: Forward, masks: Masks, tensor: tf.Tensor) -> tf.Tensor | None:

@@ -1,6 +1,7 @@
 """The words behind a model's token ids, and whether the model predicts the next one."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import tensorflow as tf
@@ -68,17 +69,18 @@ def is_causal(structure: Structure, position: int) -> bool:
         return True
     tables = _tables(run, output.shape[2])
     tables = [table for table in tables if table.input.shape[1:2] == output.shape[1:2]]
-    if not tables:
-        return False
     place = sum(map(is_float, run.outputs[:position]))
-    try:
-        with tf.init_scope(), structure.guarded():
-            feeds = (_made_up(structure, tables[-1], changed) for changed in (False, True))
-            a, b = (np.asarray(structure.traced.unoptimised(f)[place], float)[0] for f in feeds)
-    except tf.errors.OpError:
-        return False
-    moved = np.abs(a - b).max(axis=1)
-    return bool(moved[1:].any() and moved[0] <= 1e-6 * moved.max())
+
+    def ignores_later(table: Call, seed: int) -> bool:
+        feeds = (_made_up(structure, table, seed, changed) for changed in (False, True))
+        a, b = (np.asarray(structure.traced.unoptimised(f)[place], float)[0] for f in feeds)
+        moved = np.abs(a - b).max(axis=1)
+        return bool(moved[1:].any() and moved[0] <= 1e-6 * moved.max())
+
+    # Several rows, since any one id may be the padding, which no model looks at.
+    with suppress(tf.errors.OpError), tf.init_scope(), structure.guarded():
+        return any(all(ignores_later(table, seed) for seed in range(3)) for table in tables)
+    return False
 
 
 def _tables(run: Forward, size: int) -> list[Call]:
@@ -94,17 +96,16 @@ def _tables(run: Forward, size: int) -> list[Call]:
     ]
 
 
-def _made_up(structure: Structure, table: Call, changed: bool) -> Feed:
-    """A row with no padding. `changed` gives it other tokens after its first."""
-    last, reached, rows = table.layer.input_dim - 1, graphs.upstream([table.input]), []
+def _made_up(structure: Structure, table: Call, seed: int, changed: bool) -> Feed:
+    """A row with no zeros for padding. `changed` gives it other tokens after its first."""
+    reached, rows = graphs.upstream([table.input]), []
+    words = of_lookup(structure.run, table)[2:] or ["a", "b"]
     for x in structure.run.feed.x:
-        ids = np.full(x.shape[1:].num_elements() if x.dtype != tf.string else 8, last)
-        ids[1:] -= changed
+        places = np.arange(8 if x.dtype == tf.string else x.shape[1:].num_elements())
+        ids = seed + places + changed * (places > 0) * (x.op in reached)
         if x.dtype == tf.string:
-            words = of_lookup(structure.run, table)[-2:] or ["a", "b"]
-            text = " ".join(words[n - last - 1] for n in ids) if x.op in reached else "a"
-            rows.append(tf.fill(x.shape, text))
+            rows.append(tf.fill(x.shape, " ".join(words[n % len(words)] for n in ids)))
         else:
-            ids = ids if x.op in reached else np.ones_like(ids)
+            ids = 1 + ids % (table.layer.input_dim - 1) * (x.op in reached)
             rows.append(tf.cast(ids.reshape(x.shape), x.dtype))
     return Feed(tf.zeros(1, tf.int64), tuple(rows))

@@ -35,10 +35,16 @@ def overlay(image: np.ndarray | None, heat: np.ndarray, side: int) -> np.ndarray
     return np.where(np.isfinite(heat), mixed, _NOT_FINITE)
 
 
+def lies_over(region: np.ndarray | None, picture: np.ndarray) -> bool:
+    """Whether it has the picture's proportions, as a segmentation does."""
+    height, width = picture.shape[:2]
+    return region is not None and 0.8 < region.shape[0] * width / (region.shape[1] * height) < 1.25
+
+
 def outlined(colours: np.ndarray, region: np.ndarray | None) -> np.ndarray:
-    """With a line round the region, if that has the picture's proportions."""
+    """With a line round the region, if that lies over the picture."""
     height, width = colours.shape[:2]
-    if region is None or not 0.8 < region.shape[0] * width / (region.shape[1] * height) < 1.25:
+    if region is None or not lies_over(region, colours):
         return colours
     zoom = -(-_OUTLINED // max(height, width))  # so that the line is thinner than a large pixel
     colours = colours.repeat(zoom, axis=0).repeat(zoom, axis=1)

@@ -13,7 +13,14 @@ from gradscope.base.text import safe
 from gradscope.store import Stored
 from gradscope.views.drawing import charts
 from gradscope.views.drawing.blocks import Block, Chart, Group, Section, Table, Text
-from gradscope.views.drawing.pictures import outlined, overlay, strengths, strongest_part, tint
+from gradscope.views.drawing.pictures import (
+    lies_over,
+    outlined,
+    overlay,
+    strengths,
+    strongest_part,
+    tint,
+)
 from gradscope.views.drawing.spans import Inline, Span
 from gradscope.views.reading import attributions, frames, records
 from gradscope.views.reading.attributions import Explained, Scored, explained, method_of, strength
@@ -57,8 +64,7 @@ class Intermediate(View):
     def headline(self) -> Iterator[str]:
         if not (shown := self.shown):
             yield from super().headline()
-        subject = " for its loss" if objective_name(self.result) == "loss" else ""
-        yield from (_example(one, self.result.attrs.get("split"), subject) for one in shown[:2])
+        yield from (_example(one, self.result) for one in shown[:2])
         if len(shown) > 2 and (wrong := sum(is_wrong(one.record) for one in shown)):
             yield f"The model misclassifies {wrong} of the {len(shown)} examples shown."
         if verdict := checks.verdict(self.result):
@@ -100,7 +106,11 @@ class Intermediate(View):
         method = _METHODS.get(method_of(result), method_of(result))
         first = f", for the first {len(cards)}" if len(cards) < len(result["examples/loss"]) else ""
         lead = f"By {method}{first}. {_meaning(result)} Each example has its own scale."
-        if self.shown[0].region is not None and self.shown[0].maps:
+        if any(
+            lies_over(one.region, heat if image is None else image)
+            for one in self.shown[:1]
+            for image, heat in one.maps.values()
+        ):
             lead += " The green line marks the part of the output that is explained."
         remarks = [replace(text, kind="remark") for text in gradients.remarks(result)]
         yield Section("Attributions", lead, [Group("cards", cards), *remarks])
@@ -158,7 +168,9 @@ def _meaning(result: Stored) -> str:
     """What the sign of a score says."""
     method, target = method_of(result), f"the objective, {result.attrs.get('objective')}"
     if objective_name(result) == "score":
-        target = "that class's score"
+        target = "that class's score" + (
+            f" over that of {rival}" if (rival := _rival(result)) else ""
+        )
     if method == "gradcam":
         return "Red marks the places that count in favour."
     if method in attributions.ADDING_UP:
@@ -169,8 +181,14 @@ def _meaning(result: Stored) -> str:
     return said
 
 
-def _example(one: Explained, split: str | None, subject: str) -> str:
-    record = one.record
+def _rival(result: Stored) -> str | None:
+    rival = result.attrs.get("options", {}).get("against")
+    return f"class {rival!r}" if "examples/against" in result else None
+
+
+def _example(one: Explained, result: Stored) -> str:
+    record, split = one.record, result.attrs.get("split")
+    subject = " for its loss" if objective_name(result) == "loss" else ""
     said = [f"In {row_title(record, split)}"]
     if record.get("prediction") is not None:
         wrong = f" though labelled {value_text(record['label'])}" if is_wrong(record) else ""
@@ -181,6 +199,7 @@ def _example(one: Explained, split: str | None, subject: str) -> str:
             if isinstance(record["class"], str)
             else f" for class {record['class']}"
         )
+    subject += f" against {rival}" if (rival := _rival(result)) else ""
     found = [f"{s.label} ({s.score:+.2g})" for s in one.scored()[:3] if s.score]
     places = filter(None, (strongest_part(heat) for _, heat in list(one.maps.values())[:1]))
     found += [f"at the {place} of the picture" for place in places]

@@ -154,9 +154,11 @@ def _add(
         one.series[name] = Series.of(entry, sample.values if matched else None, scores, steps)
     elif entry["group"] == "gradcam" and scores.ndim == 1 and sample.is_series:
         values = sample.values.reshape(len(sample.values), -1)
-        places = np.linspace(0, len(scores), len(values), endpoint=False).astype(int)
-        stretched = np.broadcast_to(scores[places, None], values.shape)
-        one.series[name] = Series.of(sample.entry, values, stretched)
+        axis = 1 if sample.entry.get("steps_last") else 0
+        places = np.linspace(0, len(scores), values.shape[axis], endpoint=False).astype(int)
+        stretched = np.broadcast_to(np.expand_dims(scores[places], 1 - axis), values.shape)
+        steps = steps if len(scores) == len(places) else ...
+        one.series[name] = Series.of(sample.entry, values, stretched, steps)
     elif is_sequence(entry):
         if words is None and matched and sample.is_ids:
             ids = zip(sample.values.ravel(), flat, strict=True)

@@ -90,7 +90,9 @@ def feature_names(entry: Entry, shape: tuple[int, ...]) -> list[str]:
     if len(names) == size:
         return list(names)
     if entry.get("series_names"):
-        return [f"{name}[{step}]" for step in range(shape[0]) for name in entry["series_names"]]
+        own, series = entry["series_names"], 0 if entry.get("steps_last") else -1
+        places = np.ndindex(*shape, *[1] * (len(shape) == 1))
+        return [f"{own[at[series]]}[{at[~series]}]" for at in places]
     return (
         [entry["name"]] if size == 1 else [f"{entry['name']}{list(i)}" for i in np.ndindex(shape)]
     )
@@ -109,6 +111,8 @@ class Series(NamedTuple):
         cls, entry: Entry, values: np.ndarray | None, scores: np.ndarray | None, real: object = ...
     ) -> Self:
         """`real` indexes the steps."""
+        if entry.get("steps_last"):
+            values, scores = (a if a is None else a.T for a in (values, scores))
         like = np.asarray(scores if values is None else values)
         name, count, length = entry["name"], like[0].size, len(like)
         numbered = [f"{name}[{n}]" for n in range(count)] if count > 1 else [name]

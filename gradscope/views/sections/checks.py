@@ -12,6 +12,14 @@ def verdict(result: Stored) -> str | None:
     if not check["rows"]:
         return "The attribution could not be checked: its scores or the changes are not finite."
     rows = "this row" if check["rows"] == 1 else f"these {check['rows']:,} rows"
+    if left_out := len(result["examples/index"]) - check["rows"]:
+        rows = (
+            f"{counted(check['rows'], 'row')} (without {left_out:,} whose numbers are not finite)"
+        )
+    if check["better"] is None:
+        return (
+            f"On {rows}, the attribution is ahead of random, but only more rows can rule out luck."
+        )
     return f"On {rows}, the attribution does {'' if check['better'] else 'no '}better than random."
 
 

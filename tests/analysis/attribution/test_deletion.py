@@ -76,3 +76,26 @@ def test_a_map_is_checked_on_the_input():
     for options in ({"check": True}, {"gradcam": True, "baseline": 1.0}):
         with pytest.raises(GradscopeError, match="leave it out"):
             gradscope.intermediate(model, x, **options)
+
+
+def test_a_series_may_have_its_steps_last():
+    first = {"data_format": "channels_first"}
+    body = [
+        layers.Conv1D(4, 3, padding="same", name="maps", **first),
+        layers.GlobalAveragePooling1D(**first),
+    ]
+    keras.utils.set_random_seed(0)
+    model, x = (
+        shaken(keras.Sequential([keras.Input((2, 20)), *body, layers.Dense(2)])),
+        floats(2, 20),
+    )
+    result = gradscope.intermediate(model, x, gradcam=True, of="class:1", check=True)
+    want = model(x) - model(without(x, np.stack(2 * [result["gradcam/maps"]], 1), 4))
+    oracle.assert_close(result["examples/deleted_change"], want[:, 1])
+    assert "input[1]" in repr(result) and "input[2]" not in repr(result)
+
+
+def test_one_row_with_few_features_proves_nothing():
+    model, x = linear((4,))[0], floats(4, rows=1)
+    result = gradscope.input_gradients(model, x, of="output", method="times-input", check=True)
+    assert result.records["check"]["better"] is None and "rule out luck" in repr(result)

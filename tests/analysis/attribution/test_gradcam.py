@@ -142,6 +142,27 @@ def test_a_segmenter_is_explained_before_its_output_and_within_reach():
     assert result["region"].sum() == 12
 
 
+def test_neither_a_gate_nor_an_output_of_one_channel_is_chosen():
+    start = keras.Input((8, 2))
+    h = layers.Conv1D(4, 3, padding="same")(start)
+    h = layers.Multiply(name="gated")([h, layers.Conv1D(1, 1, activation="sigmoid")(h)])
+    for end in (layers.Dense(1)(layers.Flatten()(h)), layers.Conv1D(1, 1)(h)):
+        result = gradscope.intermediate(keras.Model(start, end), X[:, 0], gradcam=True, of="output")
+        assert list(result) == ["gated"]
+
+
+def test_tokens_have_their_channels_last_whatever_the_patches_had():
+    start = keras.Input((2, 4, 6))
+    h = layers.Conv2D(10, 2, 2, data_format="channels_first")(start)
+    h = layers.LayerNormalization(name="norm")(layers.Permute((2, 1))(layers.Reshape((10, 6))(h)))
+    model = keras.Model(start, layers.Dense(3)(layers.MultiHeadAttention(2, 4)(h, h)[:, 0]))
+    assert gradscope.intermediate(model, floats(2, 4, 6), gradcam=True)["gradcam/norm"].shape == (
+        5,
+        2,
+        3,
+    )
+
+
 def test_a_loss_is_named_as_unused(net):
     [warning] = gradscope.intermediate(net, (X, Y), gradcam=True, loss="mse").warnings
     assert warning.startswith("--loss has no effect")

@@ -189,3 +189,30 @@ def test_a_word_comes_from_the_models_own_vocabulary():
     result = gradscope.input_gradients(model, np.array(["paris to"], object), of="class:rome")
     assert result["examples/class"].tolist() == [[-1, 4, -1, -1]]
     oracle.assert_close(result["examples/loss"], model(tf.constant(["paris to"]))[:, 1, 4])
+
+
+def test_a_padding_id_does_not_make_a_model_look_causal():
+    start = keras.Input((5,), dtype="int32")
+    both_ways = layers.Bidirectional(layers.GRU(3, return_sequences=True))
+    h = both_ways(layers.Embedding(8, 4)(start), mask=keras.ops.not_equal(start, 7))
+    result = gradscope.aggregate(shaken(keras.Model(start, layers.Dense(8)(h))), IDS, of="class:4")
+    assert result.attrs["objective"] == "class:4"
+
+
+def test_one_label_serves_the_next_token_and_a_digit_is_an_id():
+    model, y = language_model(layers.GRU(6, return_sequences=True)), np.array([5, 5, 5])
+    result = gradscope.input_gradients(model, (IDS, y), of="class:true")
+    oracle.assert_close(result["input"], at_last(model, IDS, lambda z: z[5]))
+    with pytest.raises(GradscopeError, match="a label for each"):
+        gradscope.input_gradients(model, (IDS, y), of="class:true", at=":")
+    result = gradscope.input_gradients(model, IDS, of="class:2", vocabulary=list("abcdefg2"))
+    assert "id is 7" in result.warnings[0]
+
+
+@pytest.mark.parametrize("activation", [None, "sigmoid"])
+def test_classes_may_come_first(activation):
+    convolution = layers.Conv2D(3, 1, data_format="channels_first")
+    body = [keras.Input((2, 4, 4)), convolution, layers.Activation(activation)]
+    x = floats(2, 4, 4)
+    result = gradscope.input_gradients(keras.Sequential(body), x, of="class:1", at="2,3")
+    oracle.assert_close(result["examples/loss"], convolution(x)[:, 1, 2, 3])
