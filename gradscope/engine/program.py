@@ -8,7 +8,7 @@ import tensorflow as tf
 from gradscope.base import device
 from gradscope.engine import budget
 from gradscope.engine.cpu import microbatches
-from gradscope.engine.cpu.assembly import expanded
+from gradscope.engine.cpu.assembly import Buffers, expanded
 from gradscope.engine.factors.reductions import reduced
 from gradscope.engine.graphs import rows_of
 from gradscope.engine.request import Request, Results
@@ -25,7 +25,7 @@ class Program:
     def __init__(self, objective: Objective, plan: Plan, request: Request) -> None:
         self.objective, self.plan, self.request = objective, plan, request
         self._compiled: microbatches.Compiled | None = None
-        self._tried_compiling = False
+        self._tried_compiling, self._buffers = False, Buffers()
 
     def __call__(self, feed: Feed) -> Results:
         mapped = self._mapped
@@ -36,7 +36,7 @@ class Program:
                 return replace(results, gradients={}, per_example=results.per_example | dense)
             if self._compiled and self._compiled.suits(len(feed)):
                 return self._compiled(feed)
-            return expanded(mapped(feed))
+            return expanded(mapped(feed), self._buffers)
 
     def expect(self, rows: float) -> None:
         """Build the graph for many rows now, if this many repay it."""

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from gradscope.base import device
 from gradscope.engine import budget, graphs
-from gradscope.engine.cpu.assembly import Assembly, expanded
+from gradscope.engine.cpu.assembly import Assembly, Buffers, expanded
 from gradscope.engine.graphs import Traced, map_tensors, rows_of
 from gradscope.engine.request import Request, Results
 from gradscope.engine.rows.vectorize import rowwise_ops
@@ -29,7 +29,7 @@ _UNSUITED = ("Conv", "Pool", "Assert", "CheckNumerics", "Random", "Scatter")
 
 class Compiled:
     def __init__(self, run: Callable[[Feed], Results], like: Feed, size: int) -> None:
-        self._size, self._rows = size, len(like)
+        self._size, self._rows, self._buffers = size, len(like), Buffers()
         self._traced = Traced(run, like, size, xla=True, ours=True)
 
     def suits(self, rows: int) -> bool:
@@ -38,8 +38,11 @@ class Compiled:
     def __call__(self, feed: Feed) -> Results:
         rows, size = len(feed), self._size
         if rows == size:
-            return expanded(self._traced(feed))
-        arrays, assembly = map_tensors(np.asarray, feed), Assembly(rows, self._traced.outputs)
+            return expanded(self._traced(feed), self._buffers)
+        arrays, assembly = (
+            map_tensors(np.asarray, feed),
+            Assembly(rows, self._traced.outputs, self._buffers),
+        )
 
         def run(start: int) -> None:
             # The last micro-batch repeats its last row, so that nothing is compiled again.

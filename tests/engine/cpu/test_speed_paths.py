@@ -63,6 +63,17 @@ def test_a_loop_is_compiled_and_follows_the_weights(compiled_calls):
     assert compiled_calls[-2:] == [7, 4]
 
 
+def test_memory_is_used_again_only_once_nothing_refers_to_it():
+    x = ids(6, 200, rows=2 * ROWS)
+    model = classifier(x, lambda L, x: L.Embedding(200, 4)(x))
+    want, scope = oracle.per_example(model, x, np.tile(Y, 2))[0], gradscope.Scope(model)
+    table = lambda x: np.asarray(next(iter(scope.per_example(x, Y).values())))  # noqa: E731
+    kept = [table(x[:ROWS])[3:] for _ in range(3)]
+    for part in (slice(ROWS, None), slice(ROWS)) * 2:
+        oracle.assert_close(table(x[part]), want[part])
+    oracle.assert_close(kept, [want[3:ROWS]] * 3)
+
+
 def test_a_long_run_is_compiled(compiled_calls, monkeypatch):
     x = ids(6, rows=ROWS)
     model = classifier(x, lambda L, x: L.Dense(4)(L.Embedding(40, 4)(x)))
