@@ -45,7 +45,7 @@ def test_summary(printed):
 
 def test_signal_to_noise_and_layers(printed):
     with released("aggregate") as mean, released("intermediate") as layers:
-        text = printed(mean) + printed(layers)
+        text = printed(mean) + printed(layers, full=True)
     assert row(text, "weight")[3:5] == ["norm", "SNR"]
     assert row(text, "head.bias")[3:5] == ["0.165", "0.199"]
     assert row(text, "layer") == ["layer", "output", "gradient", "norm", "size"]

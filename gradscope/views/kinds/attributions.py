@@ -89,7 +89,7 @@ class Intermediate(View):
                 yield Text(
                     Message("For what speaks for the prediction, use {--of class:predicted}.")
                 )
-        if shown and self.is_attribution:
+        if shown and self.is_attribution and not full:
             yield from gradients.remarks(result)
         else:
             yield from [Text()] if shown else []

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import gradscope
-from gradscope.views.reading.examples import explained
+from gradscope.views.reading.attributions import explained
 from tests import oracle
 from tests.building import chain, shaken
 

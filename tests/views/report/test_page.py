@@ -73,7 +73,7 @@ def test_rank_and_influence_show_the_right_digits(look):
         ("aggregate", TWO, {"stats": True}, "h3:text('Distributions')", 1),
         ("per_example", LENET, {"store": "compact", "slice": "0:8"}, "#dots use", 10),
         ("intermediate", LENET, {"gradcam": True, "slice": "5:8"}, ".explained img", 6),
-        ("input_gradients", TWO, {}, ".explained svg", 12),
+        ("input_gradients", TWO, {}, ".explained svg", 24),
         ("input_gradients", TEXT, {"slice": "0:2", "method": "times-input"}, ".tokens", 2),
         ("track", TWO, {"steps": 2}, "svg.chart", 6),
         ("shapes", TEXT, {}, "td :text-is('IndexedSlices')", 1),
