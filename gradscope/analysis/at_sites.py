@@ -75,4 +75,6 @@ class AtSites(Job):
             writer.describe(("input", port.name), **described(self.setup, number))
         if (region := self.engine.objective.region) is not None:
             writer.put(("region",), region.astype(self.dtype))
-        writer.record("explained", [self.setup.predictions.describe(data, n) for n in positions])
+        rows = self.setup.predictions  # a prediction costs a trace, and a long one is not shown
+        said = rows.describe if rows.is_brief else rows.labelled
+        writer.record("explained", [said(data, position) for position in positions])

@@ -16,6 +16,7 @@ from gradscope.engine import graphs
 from gradscope.engine.trace import tokens
 from gradscope.engine.trace.masks import Masks
 from gradscope.models.dialect import is_a
+from gradscope.models.forward import Call
 from gradscope.run.setup import Setup
 
 _PADDING = ("[pad]", "<pad>")
@@ -56,14 +57,34 @@ class Vocabulary:
         return "" if piece.casefold() in _PADDING else piece
 
 
+def _embeddings(setup: Setup) -> dict[str, Call]:
+    run = setup.engine.structure.run
+    return {
+        site: call
+        for site, encoding in setup.engine.objective.encodings.sites.items()
+        if is_a((call := run.calls[encoding.layer][encoding.number]).layer, "Embedding")
+    }
+
+
+def mask_inputs(setup: Setup) -> dict[str, int]:
+    """For a model of one text, the position of the input that marks its padding."""
+    structure, calls = setup.engine.structure, _embeddings(setup)
+    largest = max((call.layer.input_dim for call in calls.values()), default=0)
+    texts = [site for site, call in calls.items() if call.layer.input_dim == largest]
+    if len(texts) != 1 or len(structure.inputs) < 2:
+        return {}
+    masks = [graphs.origin(mask.tensor) for mask in Masks(structure.run).all()]
+    inputs = enumerate(zip(structure.inputs, structure.run.feed.x, strict=True))
+    marking = [n for n, (p, x) in inputs if p.name == "padding_mask" or any(x is m for m in masks)]
+    shape = calls[texts[0]].input.shape
+    is_own = len(marking) == 1 and structure.run.feed.x[marking[0]].shape == shape
+    return {texts[0]: marking[0]} if is_own else {}
+
+
 def vocabularies(setup: Setup) -> dict[str, Vocabulary]:
     """By the name of each place where an embedding stands in for an input."""
     structure, given = setup.engine.structure, setup.options["vocabulary"]
-    calls = {
-        site: call
-        for site, encoding in setup.engine.objective.encodings.sites.items()
-        if is_a((call := structure.run.calls[encoding.layer][encoding.number]).layer, "Embedding")
-    }
+    calls = _embeddings(setup)
     if given is not None and not (calls or setup.engine.objective.words):
         raise GradscopeError.of(
             "{--vocabulary=} names token ids, and no input goes into an Embedding."
@@ -76,17 +97,13 @@ def vocabularies(setup: Setup) -> dict[str, Vocabulary]:
     largest = max((call.layer.input_dim for call in calls.values()), default=0)
     if isinstance(given, str | os.PathLike) and calls:
         _check_places(outer, largest, str(given))
-    masks = [graphs.origin(mask.tensor) for mask in Masks(structure.run).all()]
-    inputs = enumerate(zip(structure.inputs, structure.run.feed.x, strict=True))
-    marking = [n for n, (p, x) in inputs if p.name == "padding_mask" or any(x is m for m in masks)]
-    found, texts = {}, [call for call in calls.values() if call.layer.input_dim == largest]
+    found, masks = {}, mask_inputs(setup)
     for site, call in calls.items():
         given_here = outer if call.layer.input_dim == largest else ()
         if entries := given_here or tokens.of_lookup(structure.run, call):
-            # Among several texts, it is not known here whose mask is whose.
-            is_own = len(marking) == 1 and call.layer.input_dim == largest and len(texts) == 1
-            mask = marking[0] if is_own else None
-            found[site] = Vocabulary(tokens.as_written(entries), call.layer.mask_zero, mask)
+            found[site] = Vocabulary(
+                tokens.as_written(entries), call.layer.mask_zero, masks.get(site)
+            )
     return found
 
 

@@ -24,8 +24,8 @@ class Predictions:
         self._engine, self._data, outputs = engine, data, engine.signature.outputs
         head = engine.signature.head or 0
         self._output = output = next((output for output in outputs if output.loss), outputs[head])
-        self._brief = sum(size != 1 for size in output.shape) <= 1
-        self.request = Request(outputs=self._brief)
+        self.is_brief = sum(size != 1 for size in output.shape) <= 1
+        self.request = Request(outputs=self.is_brief)
 
     def losses(self, batch: Batch) -> np.ndarray:
         return np.asarray(self._engine.run(self.request, self._engine.feed(batch)).loss)
@@ -42,10 +42,10 @@ class Predictions:
 
     def wrong(self, data: Data, batch_size: int | None, progress: Reporter) -> np.ndarray:
         """The numbers of the rows that the model misclassifies."""
-        if not (self._output.classes and self._brief and data.truth):
+        if not (self._output.classes and self.is_brief and data.truth):
             lacking = (
                 "labels whose classes are the model's"
-                if self._output.classes and self._brief
+                if self._output.classes and self.is_brief
                 else "a model that gives one class a row"
             )
             raise GradscopeError.of("{--rows wrong} needs {}.\nGive row numbers instead.", lacking)
@@ -76,7 +76,7 @@ class Predictions:
         return results.loss, [self._prediction(row.ravel()) for row in outputs]
 
     def labels(self, data: Data, rows: np.ndarray) -> list[Value]:
-        if not (self._brief and data.truth and data.truth.array.dtype.kind in "biuf"):
+        if not (self.is_brief and data.truth and data.truth.array.dtype.kind in "biuf"):
             return [None] * len(rows)
         with suppress(GradscopeError):  # a row without a label, where none is needed
             return [self._label(row.ravel().astype(float)) for row in data.truth.array.take(rows)]

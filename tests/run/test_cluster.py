@@ -81,6 +81,7 @@ def test_a_killed_worker_loses_and_doubles_no_row(cluster, tmp_path):
     assert_same(result, gradscope.per_example(**given, batch_size=10), exact=False)
 
 
+@pytest.mark.slow
 def test_code_relative_paths_and_resume(cluster):
     for name in ("model.keras", "data.npz", "layers.py"):
         shutil.copy(SAMPLES / "autoencoder" / name, name)

@@ -11,7 +11,7 @@ from gradscope.analysis.attribution import integrated, smoothgrad
 from gradscope.analysis.attribution.baseline import baseline_points, first_rows, zero_warnings
 from gradscope.analysis.attribution.deletion import Deletion
 from gradscope.analysis.attribution.moved import REQUEST, Mover, Points, padding_of
-from gradscope.analysis.words import vocabularies
+from gradscope.analysis.words import mask_inputs, vocabularies
 from gradscope.base.errors import Doubt, GradscopeError, listing
 from gradscope.base.messages import Message, Option
 from gradscope.base.options import Model, Options
@@ -54,7 +54,8 @@ class Inputs(AtSites):
         self.embedded = self.engine.objective.encodings.sites
         self._vocabularies = vocabularies(setup)
         self.fingerprints["vocabulary"] = str(crc32(ascii(self._vocabularies).encode()))
-        self.padding = padding_of(setup, self.program)
+        self.padding = padding_of(setup, self.program, moves=check or isinstance(self, Moving))
+        self._masks = mask_inputs(setup)
         self._deletion = Deletion(self.mover, baseline) if check else None
 
     @cached_property
@@ -87,17 +88,16 @@ class Inputs(AtSites):
         return stored
 
     def _real_steps(self, batch: Batch) -> Points:
-        """Which steps are no padding. It costs a pass, so not where the words show it anyway."""
-        shown = {s for s, v in self._vocabularies.items() if v.mask_zero or v.mask is not None}
-        shown = shown if self.setup.options["samples"] else set()
-        shapes = {place.name: shape for place, shape in site_shapes(self.program).items()}
-        wanted = {s for s, shape in shapes.items() if shape.rank == 2} - shown
-        if not (wanted := wanted - {*self.padding.mask_inputs}) or not self.padding.exists:
-            return {}
-        real = self.padding.real(batch).items()
-        return {
-            place.name: np.asarray(flags.any(-1)) for place, flags in real if place.name in wanted
-        }
+        """Which steps are no padding. That costs a pass, unless an input or the words show it."""
+        found = {site: batch.x[number] != 0 for site, number in self._masks.items()}
+        kept = self._vocabularies if self.setup.options["samples"] else {}
+        known = {*found, *self.padding.mask_inputs, *(s for s in kept if kept[s].mask_zero)}
+        shapes = site_shapes(self.program).items()
+        wanted = {place.name for place, shape in shapes if shape.rank == 2} - known
+        if wanted and self.padding.exists:
+            real = self.padding.real(batch).items()
+            found |= {place.name: flags.any(-1) for place, flags in real if place.name in wanted}
+        return found
 
     def finish(self, writer: Writer, totals: Totals) -> None:
         super().finish(writer, totals)

@@ -126,14 +126,14 @@ class Mover:
         )
 
 
-def padding_of(setup: Setup, program: Program) -> Padding:
+def padding_of(setup: Setup, program: Program, moves: bool = True) -> Padding:
     """At the inputs, of which some may be the masks of others."""
     padding = Padding(setup.engine, program)
     if len(setup.engine.signature.inputs) > 1:
         with setup.all_data(_JUDGED_ROWS) as data:
             judged = data.read(0, len(data))
         trial = data_rows(setup.data, stop=_TRIAL_ROWS)
-        Loop().first(lambda batch: padding.find_mask_inputs(batch, judged), trial)
+        Loop().first(lambda batch: padding.find_mask_inputs(batch, judged, moves), trial)
     return padding
 
 

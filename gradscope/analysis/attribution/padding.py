@@ -53,8 +53,11 @@ class Padding:
     def exists(self) -> bool:
         return self._exists or bool(self._marks)
 
-    def find_mask_inputs(self, trial: Batch, data: Batch) -> None:
-        """An input is a mask if a layer takes it as one, or if it switches another's steps off."""
+    def find_mask_inputs(self, trial: Batch, data: Batch, moves: bool) -> None:
+        """An input is a mask if a layer takes it as one, or if it switches another's steps off.
+
+        The second takes some passes to learn, so after the first it is asked only if inputs move.
+        """
         structure = self._engine.structure
         declared, self._marks, self.mask_inputs = mask_sources(structure.run), {}, []
         for number, port in enumerate(structure.inputs):
@@ -63,12 +66,13 @@ class Padding:
                 continue
             steps = _steps(x).shape[1:]
             others = [p for p, s in self._shapes.items() if p != own and s[: len(steps)] == steps]
-            if others and steps and steps[0] > 1 and np.isin(x, (0, 1)).all():
+            given = structure.run.feed.x[number]
+            is_taken = given.op in declared and len(np.unique(x)) <= 2
+            may_switch = others and steps and steps[0] > 1 and np.isin(x, (0, 1)).all()
+            if may_switch and (moves or not is_taken):
                 for off in (0, 1):
                     if places := self._switched_off(trial, number, off, others):
                         self._marks[number] = off, places
-            given = structure.run.feed.x[number]
-            is_taken = given.op in declared and len(np.unique(x)) <= 2
             if number in self._marks or is_taken or is_length(structure.run, given):
                 self.mask_inputs.append(port.name)
 
