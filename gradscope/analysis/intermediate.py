@@ -3,7 +3,6 @@
 from gradscope.analysis.at_sites import AtSites
 from gradscope.analysis.attribution.gradcam import GradCam
 from gradscope.base.errors import GradscopeError
-from gradscope.base.messages import Message
 from gradscope.base.options import Model, Options, Patterns
 from gradscope.engine.request import Request
 from gradscope.models.patterns import choose_layers
@@ -33,9 +32,7 @@ def compute(
 
 class Intermediate(AtSites):
     command = "intermediate"
-    cheaper = Message(
-        "Choose fewer layers with {--layer=}, or fewer rows with {--slice=} or {--sample=}."
-    )
+    cheaper = GradCam.cheaper
     stores_classes, ignores = False, (*AtSites.ignores, "vocabulary")
 
     def __init__(

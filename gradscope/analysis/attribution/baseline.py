@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,19 +22,24 @@ from gradscope.run.setup import Setup
 _JUDGED_ROWS, _LEAST_ROWS, _JUDGED_VALUES = 512, 8, 2**20
 
 
-def baseline_points(mover: Mover, baseline: object) -> tuple[Points, str]:
-    """One row for each point of a batch, and what to call them."""
+class Start(NamedTuple):
+    points: Points  # one row for each point of a batch
+    name: str
+    is_default: bool
+
+
+def start_of(mover: Mover, baseline: object) -> Start:
     setup = mover.setup
     if isinstance(baseline, str) and baseline == "mean":
-        return _mean(setup, mover.trial, mover.padding), "the data's mean"
+        return Start(_mean(setup, mover.trial, mover.padding), "the data's mean", False)
     name = "zeros" if baseline is None else "the baseline"
     if baseline is not None and setup.engine.objective.encodings.sites:
         name += ", read as token ids where the input is ids"
-    return _given(setup, baseline, mover.trial, mover.padding), name
+    return Start(_given(setup, baseline, mover.trial, mover.padding), name, baseline is None)
 
 
-def zero_warnings(mover: Mover) -> Iterator[str]:
-    if far := _far_from_zero(mover.setup, mover.trial, mover.padding):
+def zero_warnings(mover: Mover, start: Start) -> Iterator[str]:
+    if start.is_default and (far := _far_from_zero(mover.setup, mover.trial, mover.padding)):
         yield (
             f"The baseline of zeros lies far outside the data in {listing(far, 4)}, so each row is "
             "compared with one that never occurs. " + Message("Use {--baseline mean}.")

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from gradscope.analysis.attribution.baseline import baseline_points, zero_warnings
+from gradscope.analysis.attribution.baseline import Start, zero_warnings
 from gradscope.analysis.attribution.moved import MovableBatch, Mover, Points
 from gradscope.base.errors import GradscopeError, listing
 from gradscope.engine.trace.channels import channels_first
@@ -23,15 +23,14 @@ _SURE, _AHEAD = 1.645, 0.75  # standard errors above a half; a share that more r
 class Deletion:
     """`sign` is -1 for an attribution that marks what lowers the objective."""
 
-    def __init__(self, mover: Mover, baseline: object, sign: int = 1) -> None:
+    def __init__(self, mover: Mover, start: Start, sign: int = 1) -> None:
         objective = mover.setup.engine.objective
         if objective.layers[1:]:
             raise GradscopeError.of(
                 "{--check} judges one objective, but {--of=} matches {}.\nName one layer.",
                 listing(objective.layers),
             )
-        self._mover, self._sign, self._zeros = mover, sign, baseline is None
-        self._baseline, self._name = baseline_points(mover, baseline)
+        self._mover, self._sign, self._start = mover, sign, start
         self._draws = min(_MOST_DRAWS, math.ceil(_WANTED_DRAWS / len(mover.setup.data)))
         structure, encoded = mover.setup.engine.structure, objective.encodings.sites
         inputs = zip(structure.inputs, structure.run.feed.x, strict=True)
@@ -90,7 +89,7 @@ class Deletion:
         points, ends = dict(movable.points), np.cumsum([s[0].size for s in scores.values()])
         for (site, values), part in zip(scores.items(), np.hsplit(deleted, ends), strict=False):
             gone = np.expand_dims(part.reshape(values.shape), self._channels[site])
-            points[site] = np.where(gone, self._baseline[site], points[site])
+            points[site] = np.where(gone, self._start.points[site], points[site])
         return points
 
     def finish(self, writer: Writer, totals: Totals) -> None:
@@ -100,9 +99,9 @@ class Deletion:
         error = math.sqrt((self._draws + 2) / (12 * self._draws * max(rows, 1)))
         is_sure, leads = beaten >= 0.5 + _SURE * error, self._sign * (deleted - random) > 0
         record = {"rows": int(rows), "deleted_change": deleted, "random_change": random}
-        record |= {"draws": self._draws, "beaten": beaten, "baseline": self._name}
+        record |= {"draws": self._draws, "beaten": beaten, "baseline": self._start.name}
         record["better"] = (
             None if leads and beaten >= _AHEAD and not is_sure else bool(leads and is_sure)
         )
         writer.record("check", record)
-        writer.warn(*zero_warnings(self._mover) if self._zeros else ())
+        writer.warn(*zero_warnings(self._mover, self._start))

@@ -4,6 +4,7 @@ import numpy as np
 
 from gradscope.analysis.at_sites import AtSites
 from gradscope.analysis.attribution import feature_maps
+from gradscope.analysis.attribution.baseline import start_of
 from gradscope.analysis.attribution.deletion import Deletion
 from gradscope.analysis.attribution.moved import REQUEST, Mover, padding_of
 from gradscope.analysis.attribution.padding import Padding
@@ -27,6 +28,9 @@ from gradscope.store import Writer
 
 class GradCam(AtSites):
     command = "intermediate"
+    cheaper = Message(
+        "Choose fewer layers with {--layer=}, or fewer rows with {--slice=} or {--sample=}."
+    )
 
     def __init__(
         self,
@@ -83,7 +87,7 @@ class GradCam(AtSites):
             )
         setup, run = self.setup, self.engine.structure.run
         self._mover = Mover(setup, program, padding_of(setup, program), self.batch_size)
-        self._deletion = Deletion(self._mover, baseline, self._sign)
+        self._deletion = Deletion(self._mover, start_of(self._mover, baseline), self._sign)
         axes = 2 if self._grids[place.name] else site_shapes(self.program)[place].rank - 1
         before = graphs.upstream(feature_maps.call_of(run, place.name).outputs[:1])
         inputs = zip(self.engine.signature.inputs, run.feed.x, strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradscope.analysis.at_sites import AtSites
 from gradscope.analysis.attribution import integrated, smoothgrad
-from gradscope.analysis.attribution.baseline import baseline_points, first_rows, zero_warnings
+from gradscope.analysis.attribution.baseline import Start, first_rows, start_of, zero_warnings
 from gradscope.analysis.attribution.deletion import Deletion
 from gradscope.analysis.attribution.moved import REQUEST, Mover, Points, padding_of
 from gradscope.analysis.words import mask_inputs, vocabularies
@@ -55,8 +55,12 @@ class Inputs(AtSites):
         self._vocabularies = vocabularies(setup)
         self.fingerprints["vocabulary"] = str(crc32(ascii(self._vocabularies).encode()))
         self.padding = padding_of(setup, self.program, moves=check or isinstance(self, Moving))
-        self._masks = mask_inputs(setup)
-        self._deletion = Deletion(self.mover, baseline) if check else None
+        self._masks, self._baseline = mask_inputs(setup), baseline
+        self._deletion = Deletion(self.mover, self.start) if check else None
+
+    @cached_property
+    def start(self) -> Start:
+        return start_of(self.mover, self._baseline)
 
     @cached_property
     def mover(self) -> Mover:
@@ -194,12 +198,11 @@ class Integrated(Moving):
             seen = Message("integrated gradients explain one objective, but {--of=} matches ")
             raise GradscopeError(seen + f"{listing(layers)}.\nName one layer.")
         super().__init__(setup, method, check, baseline)
-        self._steps, self._zeros = steps, baseline is None
-        self._baseline, self._start = baseline_points(self.mover, baseline)
+        self._steps, self._points = steps, self.start.points
 
     def attribute(self, batch: Batch, results: Results, out: BatchResult) -> Points:
         movable = self.mover.movable(batch, results)
-        path = integrated.Path(movable, self._baseline, out.rows["examples", "loss"])
+        path = integrated.Path(movable, self._points, out.rows["examples", "loss"])
         path.integrate(self._steps)
         errors = path.errors()
         if not self._steps and (failed := path.fails()).any():
@@ -213,10 +216,10 @@ class Integrated(Moving):
     def finish(self, writer: Writer, totals: Totals) -> None:
         worst, missed = totals["errors",].high, totals["missed",]
         writer.record("completeness", {"max_error": worst, "rows_missed": len(missed)})
-        writer.warn(*zero_warnings(self.mover) if self._zeros else ())
+        writer.warn(*zero_warnings(self.mover, self.start))
         writer.note(
-            f"Integrated gradients from {self._start}. An example's values add up to the change in "
-            f"its objective, and the largest error is {100 * worst:.3g}%."
+            f"Integrated gradients from {self.start.name}. An example's values add up to the "
+            f"change in its objective, and the largest error is {100 * worst:.3g}%."
         )
         super().finish(writer, totals)
         if missed:

@@ -1,6 +1,7 @@
 """A class's score, before a final softmax or sigmoid; or the difference of two."""
 
 import math
+import unicodedata
 from functools import partial
 
 import tensorflow as tf
@@ -101,6 +102,7 @@ class ClassScore(Part):
             return str(int(word)) if word.isdecimal() else word
         if self.words:
             return str(self._token(word))
+        word = unicodedata.normalize("NFC", word)  # as the names are
         if word not in names:
             known = Message("Name the classes with {--classes=}, or tokens with {--vocabulary=}")
             if names:
@@ -155,7 +157,7 @@ class ClassScore(Part):
             chosen = tf.where(own >= 0, chosen, tf.zeros_like(chosen))
             values += sign * tf.cast(chosen, self.network.dtype)
         real = None if real is None else tf.reduce_any(real, axis=-1)
-        return {"": self._total(run, values, real, self.at)}
+        return {"": self._total(run, values, real)}
 
     def classes(self, run: Forward) -> dict[str, tf.Tensor]:
         """The class at each position, and -1 at those that do not count."""

@@ -116,12 +116,10 @@ class Part(_NoLoss):
             return real
         return next((mask.over(tensor) for mask in self._masks_for(run, masks, tensor)), None)
 
-    def _total(
-        self, run: Forward, values: tf.Tensor, real: tf.Tensor | None, at: At | None
-    ) -> tf.Tensor:
+    def _total(self, run: Forward, values: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
         values = tf.cast(values, self.network.dtype)
-        if at:
-            weights = at.over(values, real)
+        if self.at:
+            weights = self.at.over(values, real)
             values = tf.where(weights != 0, values, tf.zeros_like(values)) * weights
         if real is not None:
             values = tf.where(real, values, tf.zeros_like(values))
@@ -153,7 +151,7 @@ class _Sum(Part):
     def _sum_rows(self, run: Forward, tensors: Sequence[tf.Tensor], masks: Masks) -> tf.Tensor:
         sums = []
         for tensor in filter(is_float, tensors):
-            total = self._total(run, tensor, self._real(run, masks, tensor), self.at)
+            total = self._total(run, tensor, self._real(run, masks, tensor))
             whole = all(len(mask.shape) < tensor.shape.rank for mask in masks.of(tensor))
             if whole and not self._splits_classes and graphs.origin(tensor).op.type == "Softmax":
                 total = tf.stop_gradient(total) + 0 * total  # it is constant, but for rounding

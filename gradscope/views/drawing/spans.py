@@ -4,6 +4,7 @@ import math
 from typing import Self
 
 Inline = str | list[str]
+BARS = "▁▂▃▄▅▆▇█"
 
 
 class Span(str):

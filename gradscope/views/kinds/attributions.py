@@ -21,7 +21,7 @@ from gradscope.views.drawing.pictures import (
     strongest_part,
     tint,
 )
-from gradscope.views.drawing.spans import Inline, Span
+from gradscope.views.drawing.spans import BARS, Inline, Span
 from gradscope.views.reading import attributions, frames, records
 from gradscope.views.reading.attributions import Explained, Scored, explained, method_of, strength
 from gradscope.views.reading.examples import Samples, Series, feature_names
@@ -38,7 +38,7 @@ _METHODS = {
     "gradcam": "Grad-CAM",
 }
 _FEW_ROWS, _FEATURES, _WORDS, _STRONGEST, _BAR = 8, 16, 400, 6, 20  # in a terminal
-_FIRST_ROWS, _BARS = 3, "▁▂▃▄▅▆▇█"
+_FIRST_ROWS = 3
 _MOST_PICTURES, _MOST_PANELS, _SIDE, _MOST_COLUMNS = 40, 12, 256, 1000
 
 
@@ -235,7 +235,7 @@ def _series(series: Series) -> Table:
         at = np.abs(own).argmax()
         peak = f"{own[at]:+.3g} at step {series.steps[at]}" if own[at] else ""
         bars: list[str] = [
-            Span(_BARS[round(7 * abs(n))], "red" if n > 0 else "blue") for n in levels
+            Span(BARS[round(7 * abs(n))], "red" if n > 0 else "blue") for n in levels
         ]
         rows.append([series.names[column], f"{own.sum():+.3g}", peak, bars])
     return Table.of(["series", "total", "strongest", "over time"], rows, right=["total"])

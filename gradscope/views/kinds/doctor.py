@@ -9,7 +9,7 @@ from gradscope.base.errors import listing
 from gradscope.base.text import counted, scored
 from gradscope.views.drawing import charts
 from gradscope.views.drawing.blocks import Block, Chart, Code, Folded, Group, Section, Text
-from gradscope.views.drawing.spans import Span
+from gradscope.views.drawing.spans import BARS, Span
 from gradscope.views.reading import frames
 from gradscope.views.reading.examples import Samples
 from gradscope.views.reading.records import Record, card
@@ -19,7 +19,6 @@ from gradscope.views.view import View
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 _ROWS_SHOWN, _PICTURED_FINDINGS, _PICTURED_ROWS = 10, 8, 8
-_BARS = "▁▂▃▄▅▆▇█"
 
 
 class Doctor(View):
@@ -143,8 +142,8 @@ def _repair(repair: Record, drawn: bool) -> list[Block]:
     finite = np.concatenate([values[np.isfinite(values)] for values in series.values()])
     low, high = (finite.min(), finite.max()) if measure == "loss" else (0, 1)
     for name, values in series.items():
-        levels = (values - low) / (high - low or 1) * (len(_BARS) - 1)
-        bars = "".join(_BARS[round(level)] if np.isfinite(level) else "!" for level in levels)
+        levels = (values - low) / (high - low or 1) * (len(BARS) - 1)
+        bars = "".join(BARS[round(level)] if np.isfinite(level) else "!" for level in levels)
         text = f"{bars}  {scored(measure, repair[name])} after {repair['steps']:,} steps"
         parts.append(Text(text, Span(f"{name.capitalize() + ':':7}", "bold")))
     return parts

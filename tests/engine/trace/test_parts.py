@@ -121,6 +121,11 @@ def test_a_mistake_is_named(models, options, words):
         gradscope.input_gradients(models[0], X, **options)
 
 
+def test_a_class_is_found_however_its_accent_is_encoded(models):
+    options = {"of": "class:cafe\u0301", "head": "kind", "classes": "a,caf\u00e9,c"}
+    assert set(gradscope.input_gradients(models[0], X, **options)["examples/class"]) == {1}
+
+
 def test_an_option_with_no_use_is_named(models):
     options = {"of": "layer:hidden", "head": "kind", "against": 1}
     named = [text.split()[0] for text in gradscope.aggregate(models[0], X, **options).warnings]
